@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+STUBS ?= .
+
+.PHONY: install demo test lint proto check-stubs client bench lock
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --requirement requirements.lock --editable .
+	touch $@
+
+.venv-proto/installed: proto/requirements.txt | install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-proto
+	$(BIN)/uv pip install --quiet --python .venv-proto --requirement $<
+	touch $@
+
+demo: install
+	$(BIN)/reach demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+
+proto: .venv-proto/installed
+	PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -Ireach_client/v1=proto/reach/v1 \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) proto/reach/v1/*.proto
+
+check-stubs:
+	fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(MAKE) proto STUBS=$$fresh && \
+		diff -r -x __init__.py -x __pycache__ $$fresh/reach_client/v1 reach_client/v1
+
+client: install
+	$(BIN)/uv build --quiet --wheel --out-dir dist deploy/client
+
+bench: install
+	$(BIN)/python -m benchmarks.cpu_per_call
+
+lock:
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" --group dev --output-file requirements.lock pyproject.toml

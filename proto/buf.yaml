@@ -1,0 +1,3 @@
+version: v2
+lint:
+  use: [STANDARD, COMMENT_FIELD, COMMENT_RPC, COMMENT_ENUM_VALUE]

@@ -1,0 +1,1 @@
+"""Stubs generated from `proto/reach/v1` by `make proto`."""
