@@ -1,0 +1,1 @@
+"""The small languages of the configuration. Each compiles once, and raises `ValueError` if it can't."""

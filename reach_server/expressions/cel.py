@@ -1,0 +1,82 @@
+"""CEL over a call's arguments and its session."""
+
+import re
+from decimal import Decimal
+from typing import Annotated
+
+from cel_expr_python import cel
+
+from reach_server.model.call import Caller
+from reach_server.model.settings import compiled
+from reach_server.model.values import Json
+
+# Each field of the session is a variable of its own, so that a misspelt one fails to compile.
+_SESSION = {
+    "session.id": cel.Type.STRING,
+    "session.agent_id": cel.Type.STRING,
+    "session.user_id": cel.Type.STRING,
+    "session.roles": cel.Type.List(cel.Type.STRING),
+}
+_OBJECT = cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
+
+
+class Expression:
+    """A value taken from the session."""
+
+    _variables = _SESSION
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        try:
+            self._program = cel.NewEnv(variables=self._variables).compile(source)
+        except RuntimeError as error:
+            cause = re.sub(r"^.*?<input>:\d+:\d+: | \(in container.*", "", str(error).splitlines()[0])
+            raise ValueError(f"not valid CEL: {cause}. It can use {', '.join(self._variables)}") from None
+
+    def evaluate(self, caller: Caller, **variables: Json) -> Json:
+        """`None` if it has no value: a missing key, a wrong type, too many steps."""
+        variables |= {
+            "session.id": caller.session_id,
+            "session.agent_id": caller.agent_id,
+            "session.user_id": caller.user_id,
+            "session.roles": list(caller.roles),
+        }
+        try:
+            result = self._program.eval(data=_for_cel(variables))
+        except (RuntimeError, ValueError):
+            return None
+        return None if result.type() == cel.Type.ERROR else result.plain_value()
+
+
+class Condition(Expression):
+    """A rule on the arguments. One that cannot be evaluated does not hold."""
+
+    _variables = _SESSION | {"args": _OBJECT}
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        if self._program.return_type() not in (cel.Type.BOOL, cel.Type.DYN):
+            raise ValueError("a condition must be true or false, such as args.cents <= 10000")
+
+    def holds(self, caller: Caller, **variables: Json) -> bool:
+        return self.evaluate(caller, **variables) is True
+
+
+def _for_cel(value: Json) -> Json:
+    match value:
+        case dict():
+            return {_for_cel(key): _for_cel(item) for key, item in value.items()}
+        case list():
+            return [_for_cel(item) for item in value]
+        case str() if "\0" in value:
+            # The library cuts a string at NUL, so "ok\0anything" would equal "ok".
+            raise ValueError("NUL in a string")
+        case Decimal():
+            return float(value)
+        case int() if not -(2**63) <= value < 2**63:
+            return float(Decimal(value))
+    return value
+
+
+ExpressionSetting = Annotated[Expression, compiled(Expression)]
+ConditionSetting = Annotated[Condition, compiled(Condition)]

@@ -1,0 +1,107 @@
+"""Templates with `{name}` placeholders. They are filled in one pass, so a value is never read as one."""
+
+import re
+from collections.abc import Callable, Iterator
+from enum import Enum
+from typing import Annotated, Any
+
+from pydantic import PlainValidator, ValidationInfo
+
+from reach_server.model.settings import scope_of
+from reach_server.model.values import Json, as_text
+
+_TOKEN = re.compile(r"\{\{|\}\}|\{([\w$@-]+(?:\.[\w$@-]+)*)\}|[{}]|[^{}]+")
+
+
+class Absent(Enum):
+    ABSENT = 0
+
+
+ABSENT = Absent.ABSENT
+
+
+class TextTemplate:
+    def __init__(self, source: str) -> None:
+        self.parts: list[str | tuple[str, ...]] = []
+        for token in _TOKEN.finditer(source):
+            if token[0] in ("{", "}"):
+                raise ValueError("a placeholder is written {name}. For a plain brace, write {{ or }}")
+            literal = token[0][0] if token[0] in ("{{", "}}") else token[0]
+            self.parts.append(tuple(token[1].split(".")) if token[1] else literal)
+        self.placeholders = [part for part in self.parts if isinstance(part, tuple)]
+
+    def value(self, values: Json) -> Json:
+        """A placeholder that stands alone keeps its value's type."""
+        if len(self.parts) == 1 and self.placeholders:
+            return look_up(values, self.placeholders[0])
+        return self.text(values)
+
+    def text(self, values: Json, escape: Callable[[str], str] = str) -> str | Absent:
+        pieces = []
+        for part in self.parts:
+            if isinstance(part, str):
+                pieces.append(part)
+            elif (value := look_up(values, part)) is ABSENT or value is None:
+                return ABSENT
+            else:
+                pieces.append(escape(as_text(value)))
+        return "".join(pieces)
+
+
+class Template:
+    """Any JSON value, with placeholders in its strings. What has no value is left out."""
+
+    def __init__(self, source: Json) -> None:
+        self.source = source
+        self._tree = _compile(source)
+        self.names = {path[0] for text in _texts(self._tree) for path in text.placeholders}
+
+    def fill(self, values: Json) -> Json:
+        return _fill(self._tree, values)
+
+
+def look_up(values: Json, path: tuple[str, ...]) -> Json:
+    for name in path:
+        if not isinstance(values, dict) or name not in values:
+            return ABSENT
+        values = values[name]
+    return values
+
+
+def _compile(source: Json) -> Any:
+    match source:
+        case str():
+            return TextTemplate(source)
+        case list():
+            return [_compile(item) for item in source]
+        case dict():
+            return {key: _compile(item) for key, item in source.items()}
+    return source
+
+
+def _texts(tree: Any) -> Iterator[TextTemplate]:
+    if isinstance(tree, TextTemplate):
+        yield tree
+    elif isinstance(tree, dict | list):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from _texts(child)
+
+
+def _fill(tree: Any, values: Json) -> Json:
+    if isinstance(tree, TextTemplate):
+        return tree.value(values)
+    if isinstance(tree, dict) and tree:
+        return {key: v for key, item in tree.items() if (v := _fill(item, values)) is not ABSENT} or ABSENT
+    if isinstance(tree, list) and tree:
+        return [v for item in tree if (v := _fill(item, values)) is not ABSENT] or ABSENT
+    return tree
+
+
+def _parse(source: Json, info: ValidationInfo) -> Template:
+    template = Template(source)
+    for name in sorted(template.names):
+        scope_of(info).require("argument", name)
+    return template
+
+
+TemplateSetting = Annotated[Template, PlainValidator(_parse)]

@@ -1,0 +1,95 @@
+"""The one error type. Foreign exceptions become one of these at the edge where they arise."""
+
+from collections.abc import Sequence
+from enum import Enum, StrEnum, auto
+
+from msgspec import Struct
+
+from reach_server.model.values import Path, format_path
+
+
+class Delivery(StrEnum):
+    """What is known of a failed attempt."""
+
+    NOT_SENT = "not_sent"
+    REJECTED = "rejected"
+    UNKNOWN = "unknown"
+
+
+class Advice(StrEnum):
+    RETRY = "retry"
+    FIX_ARGUMENTS = "fix_arguments"
+    TRY_ANOTHER = "try_another"
+    VERIFY = "verify"
+    STOP = "stop"
+
+
+class Reason(Enum):
+    """With its gRPC code and advice. Each is documented as `ERROR_REASON_*` in the proto."""
+
+    UNAUTHENTICATED = auto(), "UNAUTHENTICATED", Advice.STOP
+    SESSION_EXPIRED = auto(), "UNAUTHENTICATED", Advice.STOP
+    UNKNOWN_CAPABILITY = auto(), "NOT_FOUND", Advice.TRY_ANOTHER
+    UNKNOWN_CALL = auto(), "NOT_FOUND", Advice.STOP
+    PERMISSION_DENIED = auto(), "PERMISSION_DENIED", Advice.STOP
+    APPROVAL_DENIED = auto(), "PERMISSION_DENIED", Advice.STOP
+    INVALID_ARGUMENTS = auto(), "INVALID_ARGUMENT", Advice.FIX_ARGUMENTS
+    NOT_FOUND = auto(), "NOT_FOUND", Advice.FIX_ARGUMENTS
+    PROVIDER_REJECTED = auto(), "FAILED_PRECONDITION", Advice.STOP
+    RATE_LIMITED = auto(), "RESOURCE_EXHAUSTED", Advice.RETRY
+    BUDGET_EXHAUSTED = auto(), "RESOURCE_EXHAUSTED", Advice.STOP
+    TOO_LARGE = auto(), "RESOURCE_EXHAUSTED", Advice.FIX_ARGUMENTS
+    OVERLOADED = auto(), "RESOURCE_EXHAUSTED", Advice.RETRY
+    KEY_CONFLICT = auto(), "FAILED_PRECONDITION", Advice.FIX_ARGUMENTS
+    CALL_LOOP = auto(), "FAILED_PRECONDITION", Advice.STOP
+    NO_HEALTHY_NODE = auto(), "UNAVAILABLE", Advice.RETRY
+    PROVIDER_FAILED = auto(), "UNAVAILABLE", Advice.RETRY
+    STORE_UNAVAILABLE = auto(), "UNAVAILABLE", Advice.RETRY
+    TIMEOUT = auto(), "DEADLINE_EXCEEDED", Advice.RETRY
+    OUTCOME_UNKNOWN = auto(), "UNKNOWN", Advice.VERIFY
+    CANCELLED = auto(), "CANCELLED", Advice.STOP
+    CONTRACT_VIOLATION = auto(), "INTERNAL", Advice.TRY_ANOTHER
+    INTERNAL = auto(), "INTERNAL", Advice.STOP
+
+    def __init__(self, _: int, code: str, advice: Advice) -> None:
+        self.code = code
+        self.advice = advice
+
+
+class Problem(Struct, frozen=True):
+    """One thing wrong at one place. The message never quotes the value, which may be masked."""
+
+    path: Path
+    message: str
+
+    def __str__(self) -> str:
+        return f"{format_path(self.path)}: {self.message}" if self.path else self.message
+
+
+class ReachError(Exception):
+    """`message` is for the agent. `detail` is for the record, and may name what agents must not see."""
+
+    def __init__(
+        self,
+        reason: Reason,
+        message: str,
+        *,
+        delivery: Delivery = Delivery.NOT_SENT,
+        problems: Sequence[Problem] = (),
+        retry_after: float | None = None,
+        detail: str = "",
+    ) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message
+        self.delivery = delivery
+        self.problems = problems
+        self.retry_after = retry_after
+        self.detail = detail
+
+
+def invalid_arguments(*problems: Problem) -> ReachError:
+    listed = "; ".join(map(str, problems))
+    return ReachError(
+        Reason.INVALID_ARGUMENTS, f"Nothing was sent. Fix the arguments: {listed}.", problems=problems
+    )

@@ -1,0 +1,101 @@
+"""JSON values with exact numbers: a fraction is a `Decimal`, never a `float`."""
+
+import decimal
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from reach_server.model.limits import MAX_DEPTH, MAX_DIGITS
+
+Json = Any
+Path = tuple[str | int, ...]
+
+# Without bounds, the eleven bytes of 1e999999999 would cost a gigabyte to write out.
+_exact = decimal.Context(
+    prec=MAX_DIGITS,
+    Emax=MAX_DIGITS,
+    Emin=-MAX_DIGITS,
+    traps=[decimal.Inexact, decimal.InvalidOperation, decimal.Subnormal, decimal.Clamped],
+)
+exact_number = _exact.create_decimal
+
+_decode = msgspec.json.Decoder(float_hook=exact_number).decode
+dump_json = msgspec.json.Encoder(decimal_format="number").encode
+
+_TYPE_NAMES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    Decimal: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+
+
+class TooDeep(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"nested more than {MAX_DEPTH} levels deep")
+
+
+def parse_json(text: str) -> Json:
+    """Raises `ValueError`, with a message that never quotes the text."""
+    try:
+        value = _decode(text.removeprefix("\ufeff"))
+    except RecursionError:
+        raise TooDeep from None
+    except (ArithmeticError, msgspec.ValidationError):
+        raise ValueError(f"a number has more than {MAX_DIGITS} digits") from None
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+    if text.count("{") + text.count("[") > MAX_DEPTH:
+        check_depth(value)
+    return value
+
+
+def check_depth(value: Json) -> None:
+    for depth, _ in enumerate(levels(value), 1):
+        if depth > MAX_DEPTH:
+            raise TooDeep
+
+
+def levels(value: Json) -> Iterator[list[Json]]:
+    """The objects and arrays at each depth."""
+    level = [value] if type(value) in (dict, list) else []
+    while level:
+        yield level
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+
+
+def type_name(value: Json) -> str:
+    return _TYPE_NAMES[type(value)]
+
+
+def as_text(value: Json) -> str:
+    """A value as it is written in a URL, a header, a form or XML: `true`, `10000000`."""
+    if type(value) is str:
+        return value
+    if type(value) is Decimal:
+        return format(value, "f")
+    return dump_json(value).decode()
+
+
+def format_path(path: Path) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{shorten(step, 80)}" for step in path)
+    return "".join(steps).removeprefix(".")
+
+
+def shorten(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def loose_name(name: str) -> str:
+    """What `user_id`, `userId` and `USER-ID` share. Many servers read them as one name."""
+    return name.casefold().replace("_", "").replace("-", "")

@@ -1,0 +1,79 @@
+"""Get, ordered scan, and one atomic commit of a few operations."""
+
+from enum import Enum
+from typing import Protocol
+
+from msgspec import Struct
+
+from reach_server.model.settings import Rate
+from reach_server.model.values import dump_json
+
+
+class Anything(Enum):
+    ANYTHING = 0
+
+
+ANYTHING = Anything.ANYTHING
+
+
+class Put(Struct, frozen=True):
+    """Sets a value, or deletes it with `None`. Refused unless the key holds `expect` (`None`: absent)."""
+
+    key: str
+    value: bytes | None
+    ttl: float | None = None
+    expect: bytes | Anything | None = ANYTHING
+
+
+class Add(Struct, frozen=True):
+    """Adds to a counter, which `get` reads as digits, and yields the sum. Refused past `limit`."""
+
+    key: str
+    amount: int
+    ttl: float | None = None
+    limit: int | None = None
+
+
+class Take(Struct, frozen=True):
+    """Takes a token from a bucket, and yields the seconds until it is due. Refused past `max_wait`."""
+
+    key: str
+    rate: Rate
+    max_wait: float = 0
+
+
+class Append(Struct, frozen=True):
+    """Adds an entry that `scan(key + "/")` finds in order, and yields its number, from 1."""
+
+    key: str
+    value: bytes
+    ttl: float | None = None
+
+
+Operation = Put | Add | Take | Append
+
+
+class Refused(Exception):
+    """Nothing was changed. `value` is the counter as it stands, or the wait for a token."""
+
+    def __init__(self, operation: Operation, value: float = 0) -> None:
+        self.operation = operation
+        self.value = value
+
+
+class Store(Protocol):
+    """Every method raises `STORE_UNAVAILABLE` when it cannot do its work."""
+
+    async def get(self, *keys: str) -> list[bytes | None]: ...
+
+    async def scan(self, prefix: str, *, after: str = "", limit: int = 1000) -> list[tuple[str, bytes]]: ...
+
+    async def commit(self, *operations: Operation) -> list[float]:
+        """Applies all of the operations, or raises `Refused` and applies none."""
+
+    async def close(self) -> None: ...
+
+
+def key_of(kind: str, *parts: str | int) -> str:
+    """A key in which no part, whatever text it holds, can pass for another."""
+    return f"{kind}/{dump_json(parts).decode()}"

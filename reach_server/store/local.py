@@ -1,0 +1,61 @@
+"""The local store: a SQLite file that several processes can share."""
+
+import asyncio
+import logging
+import sqlite3
+from pathlib import Path
+
+from reach_server.model.clock import Clock
+from reach_server.model.errors import ReachError, Reason
+from reach_server.store.database import open_database
+from reach_server.store.interface import Operation
+from reach_server.store.table import SCHEMA, Table
+
+log = logging.getLogger(__name__)
+
+_SWEEP_BATCH = 500
+
+
+class LocalStore:
+    """Never waits for the disk, so it runs on the event loop: a thread would cost more than the query."""
+
+    def __init__(self, path: Path, clock: Clock) -> None:
+        self._path = path
+        self._database = open_database(path, SCHEMA, synchronous="OFF")
+        self._table = Table(self._database, clock)
+
+    async def get(self, *keys: str) -> list[bytes | None]:
+        try:
+            return [self._table.get(key) for key in keys]
+        except sqlite3.Error as error:
+            raise self._unavailable(error) from None
+
+    async def scan(self, prefix: str, *, after: str = "", limit: int = 1000) -> list[tuple[str, bytes]]:
+        try:
+            return self._table.scan(prefix, after, limit)
+        except sqlite3.Error as error:
+            raise self._unavailable(error) from None
+
+    async def commit(self, *operations: Operation) -> list[float]:
+        try:
+            with self._database:
+                self._database.execute("BEGIN IMMEDIATE")
+                return [self._table.apply(operation) for operation in operations]
+        except sqlite3.Error as error:
+            raise self._unavailable(error) from None
+
+    async def sweep(self) -> None:
+        """Frees the space of expired entries, which no read sees in any case."""
+        try:
+            while self._table.sweep(_SWEEP_BATCH) == _SWEEP_BATCH:  # noqa: ASYNC110 - lets calls in
+                await asyncio.sleep(0)
+        except sqlite3.Error as error:
+            raise self._unavailable(error) from None
+
+    async def close(self) -> None:
+        self._database.close()
+
+    def _unavailable(self, error: sqlite3.Error) -> ReachError:
+        log.error("%s: %s", self._path, error)
+        message = "The gateway cannot reach its own state. Try again shortly."
+        return ReachError(Reason.STORE_UNAVAILABLE, message, detail=str(error))

@@ -1,0 +1,71 @@
+"""The store's operations, in SQL, on one connection."""
+
+import sqlite3
+
+from reach_server.model.clock import Clock
+from reach_server.store.interface import ANYTHING, Add, Append, Operation, Put, Refused, Take
+
+SCHEMA = """
+CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value BLOB NOT NULL, expires REAL NOT NULL);
+CREATE INDEX IF NOT EXISTS entries_by_expiry ON entries (expires)
+"""
+_NEVER = float("inf")
+_LAST_CHARACTER = "\U0010ffff"
+
+
+class Table:
+    def __init__(self, database: sqlite3.Connection, clock: Clock) -> None:
+        self._execute = database.execute
+        self._clock = clock
+
+    def get(self, key: str) -> bytes | None:
+        query = "SELECT value FROM entries WHERE key = ? AND expires > ?"
+        row = self._execute(query, (key, self._clock())).fetchone()
+        return row[0] if row else None
+
+    def scan(self, prefix: str, after: str, limit: int) -> list[tuple[str, bytes]]:
+        query = """SELECT key, value FROM entries
+                   WHERE key >= ? AND key != ? AND key < ? AND expires > ? ORDER BY key LIMIT ?"""
+        bounds = max(prefix, after), after, prefix + _LAST_CHARACTER
+        return self._execute(query, (*bounds, self._clock(), limit)).fetchall()
+
+    def apply(self, operation: Operation) -> float:
+        match operation:
+            case Put(key, value, ttl, expect):
+                if expect is not ANYTHING and self.get(key) != expect:
+                    raise Refused(operation)
+                self._set(key, value, ttl)
+                return 0
+            case Add(key, amount, ttl, limit):
+                count = int(self.get(key) or 0)
+                if limit is not None and count + amount > limit:
+                    raise Refused(operation, count)
+                self._set(key, b"%d" % (count + amount), ttl)
+                return count + amount
+            case Take():
+                return self._take(operation)
+            case Append(key, value, ttl):
+                number = self.apply(Add(key, 1, ttl))
+                self._set(f"{key}/{number:012}", value, ttl)
+                return number
+
+    def sweep(self, limit: int) -> int:
+        query = "DELETE FROM entries WHERE rowid IN (SELECT rowid FROM entries WHERE expires <= ? LIMIT ?)"
+        return self._execute(query, (self._clock(), limit)).rowcount
+
+    def _take(self, take: Take) -> float:
+        """A bucket is one number, the nanosecond at which it is full again; a full one needs no row."""
+        now, period = int(self._clock() * 1e9), int(take.rate.seconds * 1e9)
+        full_at = max(int(self.get(take.key) or 0), now) + period // take.rate.count
+        wait = max(full_at - period - now, 0) / 1e9
+        if wait > take.max_wait:
+            raise Refused(take, wait)
+        self._set(take.key, b"%d" % full_at, (full_at - now) / 1e9)
+        return wait
+
+    def _set(self, key: str, value: bytes | None, ttl: float | None) -> None:
+        if value is None:
+            self._execute("DELETE FROM entries WHERE key = ?", (key,))
+        else:
+            expires = _NEVER if ttl is None else self._clock() + ttl
+            self._execute("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", (key, value, expires))
