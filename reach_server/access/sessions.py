@@ -1,0 +1,131 @@
+"""Sessions. A token names its session and proves itself by hash, so finding one is a single read."""
+
+import hashlib
+import hmac
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from msgspec import Struct, structs
+
+from reach_server.access.agents import Agent, identify
+from reach_server.model.call import Caller
+from reach_server.model.clock import Clock
+from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
+from reach_server.model.limits import MAX_NAME_LENGTH, MAX_PATTERNS
+from reach_server.store.interface import Put, Refused, Store
+
+_TOKEN = re.compile(r"rs_([0-9a-f]{24})_[0-9a-f]{48}")
+# Use is written down only this often, as a share of the idle timeout, so that most calls write nothing.
+_TOUCH = 0.05
+
+
+class Session(Struct, frozen=True):
+    caller: Caller
+    key_id: str
+    token_hash: str
+    expire_time: float
+    touch_time: float
+
+
+class Terms(Struct, frozen=True):
+    """What an agent asks for at the handshake."""
+
+    agent_id: str = ""
+    user_id: str = ""
+    roles: Sequence[str] = ()
+    patterns: Sequence[str] = ()
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Session).decode
+
+
+class Sessions:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+
+    async def open(self, agents: Mapping[str, Agent], key: str, terms: Terms) -> tuple[Session, str]:
+        agent_id = identify(agents, terms.agent_id, key)
+        agent = agents[agent_id]
+        _check(terms, agent)
+        roles = tuple(sorted(set(terms.roles or agent.roles)))
+        caller = Caller(secrets.token_hex(12), agent_id, terms.user_id, roles, tuple(terms.patterns))
+        token, now = _new_token(caller), self._clock()
+        session = Session(caller, agent.key_id, _hash(token), now + agent.token_ttl, now)
+        await self._save(session, agent, expect=None)
+        return session, token
+
+    async def find(self, agents: Mapping[str, Agent], token: str) -> Session:
+        session, stored = await self._load(agents, token)
+        agent, now = agents[session.caller.agent_id], self._clock()
+        if now >= session.expire_time:
+            raise ReachError(Reason.SESSION_EXPIRED, "The token has expired. Renew the session.")
+        if now - session.touch_time > agent.idle_timeout * _TOUCH:
+            await self._save(structs.replace(session, touch_time=now), agent, expect=stored)
+        return session
+
+    async def renew(self, agents: Mapping[str, Agent], key: str, token: str) -> tuple[Session, str]:
+        while True:
+            session, stored = await self._load(agents, token)
+            agent = agents[identify(agents, session.caller.agent_id, key)]
+            fresh, now = _new_token(session.caller), self._clock()
+            session = structs.replace(
+                session, token_hash=_hash(fresh), expire_time=now + agent.token_ttl, touch_time=now
+            )
+            if await self._save(session, agent, expect=stored):
+                return session, fresh
+
+    async def end(self, agents: Mapping[str, Agent], token: str) -> None:
+        session, _ = await self._load(agents, token)
+        await self._store.commit(Put(_key(session.caller.session_id), None))
+
+    async def _load(self, agents: Mapping[str, Agent], token: str) -> tuple[Session, bytes]:
+        if not (match := _TOKEN.fullmatch(token)):
+            message = "Send the token from Handshake as `authorization: Bearer TOKEN`."
+            raise ReachError(Reason.UNAUTHENTICATED, message)
+        (stored,) = await self._store.get(_key(match[1]))
+        if stored is None:
+            raise ReachError(Reason.SESSION_EXPIRED, "The session has ended. Shake hands again.")
+        session = _decode(stored)
+        if not hmac.compare_digest(session.token_hash, _hash(token)):
+            raise ReachError(Reason.UNAUTHENTICATED, "This is not the session's latest token.")
+        agent = agents.get(session.caller.agent_id)
+        if agent is None or agent.key_id != session.key_id:
+            raise ReachError(Reason.UNAUTHENTICATED, "The key that opened this session was revoked.")
+        return session, stored
+
+    async def _save(self, session: Session, agent: Agent, expect: bytes | None) -> bool:
+        """False if someone else has just renewed, touched or ended it."""
+        ttl = agent.idle_timeout * (1 + _TOUCH)
+        try:
+            await self._store.commit(Put(_key(session.caller.session_id), _encode(session), ttl, expect))
+        except Refused:
+            return False
+        return True
+
+
+def _check(terms: Terms, agent: Agent) -> None:
+    if not set(terms.roles) <= set(agent.roles):
+        message = f"The agent can ask only for its own roles: {', '.join(agent.roles) or 'none'}."
+        raise ReachError(Reason.PERMISSION_DENIED, message)
+    if len(terms.user_id) > MAX_NAME_LENGTH or re.search(r"[\x00-\x1f\x7f]", terms.user_id):
+        rule = f"must have at most {MAX_NAME_LENGTH} characters, and no control characters"
+        raise invalid_arguments(Problem(("user_id",), rule))
+    if len(terms.patterns) > MAX_PATTERNS or any(len(text) > MAX_NAME_LENGTH for text in terms.patterns):
+        rule = f"must be at most {MAX_PATTERNS} patterns of at most {MAX_NAME_LENGTH} characters"
+        raise invalid_arguments(Problem(("capabilities",), rule))
+
+
+def _key(session_id: str) -> str:
+    return f"session/{session_id}"
+
+
+def _new_token(caller: Caller) -> str:
+    return f"rs_{caller.session_id}_{secrets.token_hex(24)}"
+
+
+def _hash(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()

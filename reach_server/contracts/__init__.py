@@ -1,0 +1,1 @@
+"""What may be sent and what must come back, as JSON Schema."""

@@ -1,0 +1,94 @@
+"""The input contract: parse, drop bound names, repair, validate."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+from jsonschema_rs import ValidationError
+
+from reach_server.contracts.problems import findings
+from reach_server.contracts.repair import Repair
+from reach_server.contracts.schema import compile_schema
+from reach_server.contracts.shape import Shape
+from reach_server.contracts.visible import published, without
+from reach_server.model.call import Notice, NoticeKind
+from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
+from reach_server.model.limits import MAX_ARGUMENT_BYTES
+from reach_server.model.values import Json, TooDeep, levels, loose_name, parse_json, type_name
+
+# The validator finds every error before it reports one, which takes seconds for a huge wrong list.
+_MAX_VALUES_TO_LIST = 10_000
+
+
+def parse_arguments(text: str) -> Json:
+    if len(text.encode()) > MAX_ARGUMENT_BYTES:
+        raise ReachError(Reason.TOO_LARGE, f"The arguments are over the limit of {MAX_ARGUMENT_BYTES} bytes.")
+    try:
+        return parse_json(text) if text.strip() else {}
+    except TooDeep as error:
+        raise _too_deep(error) from None
+    except ValueError as error:
+        raise invalid_arguments(Problem((), f"they are not valid JSON ({error})")) from None
+
+
+class InputContract:
+    def __init__(self, schema: Json, bound: Collection[str] = ()) -> None:
+        self._schema = without(schema, frozenset((name,) for name in bound)) if bound else schema
+        self._bound = {loose_name(name) for name in bound}
+        self._validator = compile_schema(self._schema)
+        self._shape = Shape.of(self._schema)
+
+    @cached_property
+    def schema_json(self) -> str:
+        return published(self._schema)
+
+    @cached_property
+    def declared(self) -> frozenset[str]:
+        return frozenset(name for shape in self._shape.alternatives() for name in shape.properties)
+
+    def accept(self, received: Json, notices: list[Notice]) -> dict[str, Json]:
+        """The arguments, repaired and valid. Adds a notice for each repair."""
+        if isinstance(received, str) and received.lstrip().startswith("{"):
+            received = parse_arguments(received)
+            notices.append(
+                Notice(NoticeKind.REPAIRED, (), "The arguments were a JSON string, and were parsed.")
+            )
+        if not isinstance(received, dict):
+            raise invalid_arguments(Problem((), f"they must be an object, but got {type_name(received)}"))
+        if self._bound:
+            received = {
+                name: value for name, value in received.items() if loose_name(name) not in self._bound
+            }
+        try:
+            arguments: dict[str, Json] = self.repaired(received, notices)
+        except TooDeep as error:
+            raise _too_deep(error) from None
+        return arguments
+
+    def repaired(self, value: Json, notices: list[Notice]) -> Json:
+        repair = Repair(self._shape, value)
+        valid = self._validator.is_valid(repair.value)
+        if not valid and repair.filled:
+            # A default must not be what makes a call invalid.
+            plain = Repair(self._shape, value, fill_defaults=False)
+            if valid := self._validator.is_valid(plain.value):
+                repair = plain
+        if not valid:
+            raise invalid_arguments(*self._problems(repair.value))
+        notices += repair.notices
+        return repair.value
+
+    def _problems(self, value: Json) -> list[Problem]:
+        if sum(len(parent) for level in levels(value) for parent in level) <= _MAX_VALUES_TO_LIST:
+            return [
+                found.problem for found in findings(self._validator.iter_errors(value), self._shape, value)
+            ]
+        problems = [Problem((), "they are too many to check in full, and may have more problems")]
+        try:
+            self._validator.validate(value)
+        except ValidationError as error:
+            problems[:0] = [found.problem for found in findings([error], self._shape, value)][:100]
+        return problems
+
+
+def _too_deep(error: TooDeep) -> ReachError:
+    return ReachError(Reason.TOO_LARGE, f"The arguments are {error}.")

@@ -1,0 +1,64 @@
+"""The keywords of the two drafts, and a walk over a schema's subschemas."""
+
+from collections.abc import Iterator
+
+from reach_server.model.values import Json, Path
+
+DRAFT_7 = "http://json-schema.org/draft-07/schema"
+DRAFT_2020 = "https://json-schema.org/draft/2020-12/schema"
+
+REPAIR_KEYWORDS = ("aliases", "normalize")
+
+_SCHEMA_BY_NAME = {
+    "properties",
+    "patternProperties",
+    "$defs",
+    "definitions",
+    "dependentSchemas",
+    "dependencies",
+}
+_SCHEMA_OR_LIST = {
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "contentSchema"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+}
+_ONLY_2020 = {
+    *("$anchor", "$dynamicAnchor", "$dynamicRef", "$vocabulary", "prefixItems", "minContains", "maxContains"),
+    *("dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
+}
+_ALL = {
+    *_SCHEMA_BY_NAME,
+    *_SCHEMA_OR_LIST,
+    *_ONLY_2020,
+    *REPAIR_KEYWORDS,
+    *("$schema", "$id", "$ref", "$comment", "type", "enum", "const", "required", "format", "pattern"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength"),
+    *("minItems", "maxItems", "uniqueItems", "minProperties", "maxProperties"),
+    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
+    *("contentEncoding", "contentMediaType"),
+    *("example", "discriminator", "xml", "externalDocs"),  # OpenAPI's annotations, which check nothing
+}
+KEYWORDS = {DRAFT_2020: _ALL - {"additionalItems"}, DRAFT_7: _ALL - _ONLY_2020}
+
+
+def draft_of(schema: Json) -> str:
+    """Raises `ValueError` for a draft that is not supported."""
+    named = schema.get("$schema", DRAFT_2020) if isinstance(schema, dict) else DRAFT_2020
+    for draft in KEYWORDS:
+        if str(named).rstrip("#").partition(":")[2] == draft.partition(":")[2]:
+            return draft
+    raise ValueError(f"expected {DRAFT_2020} or {DRAFT_7}#")
+
+
+def subschemas(schema: Json, path: Path = ()) -> Iterator[tuple[Path, dict[str, Json]]]:
+    if isinstance(schema, list):
+        for index, item in enumerate(schema):
+            yield from subschemas(item, (*path, index))
+    elif isinstance(schema, dict):
+        yield path, schema
+        for keyword, value in schema.items():
+            if keyword in _SCHEMA_OR_LIST:
+                yield from subschemas(value, (*path, keyword))
+            elif keyword in _SCHEMA_BY_NAME and isinstance(value, dict):
+                for name, item in value.items():
+                    yield from subschemas(item, (*path, keyword, name))

@@ -1,0 +1,59 @@
+"""The output contract, in two tiers: what would crash a reader, and what has merely drifted."""
+
+from collections import Counter
+from functools import lru_cache
+from typing import NamedTuple
+
+from reach_server.contracts.conform import drop_selected_nulls, type_xml, unwrap_root
+from reach_server.contracts.problems import Finding, findings
+from reach_server.contracts.schema import compile_schema
+from reach_server.contracts.shape import Shape
+from reach_server.contracts.visible import published
+from reach_server.expressions.fields import Fields
+from reach_server.model.errors import Problem
+from reach_server.model.values import Json
+
+_MAX_PROBLEMS = 20
+
+
+class Verdict(NamedTuple):
+    mismatches: list[Problem]
+    broken: bool
+    """If so, the mismatches that break the contract come first."""
+
+
+class OutputContract:
+    def __init__(self, schema: Json = None, *, strict: bool = False) -> None:
+        self._schema = schema
+        self._strict = strict
+        self._validator = compile_schema(True if schema is None else schema)
+        self._shape = Shape.of(True if schema is None else schema)
+        self.schema_json = lru_cache(maxsize=16)(self._publish)
+
+    def conform(self, value: Json, *, xml: bool, selected: bool) -> Json:
+        if self._schema is None:
+            return value
+        if xml:
+            value = type_xml(self._shape, value if selected else unwrap_root(self._shape, value))
+        return drop_selected_nulls(self._shape, value) if selected else value
+
+    def check(self, output: Json) -> Verdict:
+        if self._validator.is_valid(output):
+            return Verdict([], broken=False)
+        # One change at the provider shows in every row, and is reported once.
+        first: dict[object, Finding] = {}
+        counts: Counter[object] = Counter()
+        for found in findings(self._validator.iter_errors(output), self._shape, output):
+            kind = *(step for step in found.problem.path if isinstance(step, str)), found.problem.message
+            first.setdefault(kind, found)
+            counts[kind] += 1
+        worst = sorted(first, key=lambda kind: not first[kind].breaking)[:_MAX_PROBLEMS]
+        mismatches = [_counted(first[kind].problem, counts[kind]) for kind in worst]
+        return Verdict(mismatches, broken=self._strict or any(found.breaking for found in first.values()))
+
+    def _publish(self, hidden: Fields) -> str:
+        return "" if self._schema is None else published(self._schema, hidden)
+
+
+def _counted(problem: Problem, count: int) -> Problem:
+    return problem if count == 1 else Problem(problem.path, f"{problem.message} (in {count} places)")

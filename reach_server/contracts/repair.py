@@ -1,0 +1,127 @@
+"""Repairs what has one safe reading, so that a model's slip costs a notice instead of a turn.
+
+Anything with two readings, such as "1,000", "yes" or "007" for a number, is left for validation.
+"""
+
+from decimal import Decimal
+
+from reach_server.contracts.shape import Shape
+from reach_server.model.call import Notice, NoticeKind
+from reach_server.model.limits import MAX_DEPTH
+from reach_server.model.values import Json, Path, TooDeep, as_text, dump_json, parse_json, type_name
+
+_MAX_NOTICES = 50
+
+
+class Repair:
+    def __init__(self, shape: Shape, value: Json, *, fill_defaults: bool = True) -> None:
+        self._fill_defaults = fill_defaults
+        self.filled = False
+        self.notices: list[Notice] = []
+        self.count = 0
+        self.value = self._repair(shape, value, ())
+        if (unlisted := self.count - len(self.notices)) > 0:
+            self.notices.append(Notice(NoticeKind.REPAIRED, (), f"{unlisted} more repairs were made."))
+
+    def _repair(self, shape: Shape, value: Json, path: Path) -> Json:
+        if len(path) > MAX_DEPTH:
+            raise TooDeep
+        value = self._resolve_alias(shape, value, path)
+        if type_name(value) not in shape.types:
+            value = self._convert(shape, value, path)
+        shape = shape.narrowed(type_name(value))
+        match value:
+            case str():
+                return self._match_enum(shape, self._normalize(shape, value, path), path)
+            case list():
+                return [self._repair(shape.child(i), item, (*path, i)) for i, item in enumerate(value)]
+            case dict():
+                return self._repair_object(shape, value, path)
+        return value
+
+    def _repair_object(self, shape: Shape, value: dict[str, Json], path: Path) -> dict[str, Json]:
+        repaired = {}
+        for name, item in value.items():
+            child = shape.child(name)
+            if item is None and "null" not in child.types and name not in shape.required:
+                self._note((*path, name), "It cannot be null, and is optional, so it was left out.")
+            else:
+                repaired[name] = self._repair(child, item, (*path, name))
+        if self._fill_defaults:
+            for name, default in shape.defaults.items():
+                if name not in repaired and type_name(default) in shape.child(name).types:
+                    repaired[name] = default
+                    self.filled = True
+        return repaired
+
+    def _convert(self, shape: Shape, value: Json, path: Path) -> Json:
+        converted = _other_reading(value, shape.types)
+        if converted is None:
+            return value
+        self._note(
+            path, f"It was sent as {_a(type_name(value))}, and was read as {_a(type_name(converted))}."
+        )
+        return converted
+
+    def _resolve_alias(self, shape: Shape, value: Json, path: Path) -> Json:
+        if type(value) not in (str, int):
+            return value
+        shape = shape.narrowed("string")
+        aliases = shape.keyword("aliases")
+        if not aliases or value in shape.keyword("enum", ()):
+            return value
+        alias = _sole_match(as_text(value), list(aliases))
+        if alias is None or aliases[alias] == value:
+            return value
+        self._note(path, f"It was read as {dump_json(aliases[alias]).decode()}.")
+        return aliases[alias]
+
+    def _normalize(self, shape: Shape, text: str, path: Path) -> str:
+        normal = text
+        for normalizer in shape.normalizers:
+            normal = normalizer(normal)
+        if normal != text:
+            self._note(path, "It was rewritten into the form that this field declares.")
+        return normal
+
+    def _match_enum(self, shape: Shape, text: str, path: Path) -> str:
+        match = _sole_match(text, [option for option in shape.keyword("enum", ()) if type(option) is str])
+        if match is None or match == text:
+            return text
+        self._note(path, f"It was read as {dump_json(match).decode()}.")
+        return match
+
+    def _note(self, path: Path, message: str) -> None:
+        self.count += 1
+        if self.count <= _MAX_NOTICES:
+            self.notices.append(Notice(NoticeKind.REPAIRED, path, message))
+
+
+def _other_reading(value: Json, types: frozenset[str]) -> Json:
+    if isinstance(value, str):
+        text = value.strip()
+        try:
+            value = parse_json(text.lower() if len(text) <= len("false") and text.isalpha() else text)
+        except ValueError:
+            return None
+        if type(value) is str:
+            return None
+        if type_name(value) in types:
+            return value
+    elif type(value) in (int, Decimal) and "string" in types and "integer" not in types:
+        return as_text(value)
+    if type(value) is Decimal and "integer" in types and value == value.to_integral_value():
+        return int(value)
+    return None
+
+
+def _sole_match(text: str, options: list[str]) -> str | None:
+    if not options or text in options:
+        return text if options else None
+    loose = text.strip().casefold()
+    matches = [option for option in options if option.casefold() == loose]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _a(kind: str) -> str:
+    return f"an {kind}" if kind[0] in "aio" else f"a {kind}"

@@ -1,0 +1,93 @@
+"""Compiling a schema, and finding what is wrong with one. No `$ref` is ever fetched."""
+
+from collections.abc import Iterator
+
+import jsonschema_rs
+
+from reach_server.contracts.keywords import DRAFT_7, KEYWORDS, draft_of, subschemas
+from reach_server.contracts.normalizers import compile_normalizers
+from reach_server.model.errors import Problem
+from reach_server.model.settings import suggest
+from reach_server.model.values import Json, as_text
+
+Validator = jsonschema_rs.Draft7Validator | jsonschema_rs.Draft202012Validator
+
+
+def compile_schema(schema: Json) -> Validator:
+    draft = (
+        jsonschema_rs.Draft7Validator if draft_of(schema) == DRAFT_7 else jsonschema_rs.Draft202012Validator
+    )
+    return draft(schema, offline=True, validate_formats=False, mask="the value")
+
+
+def schema_mistakes(schema: Json) -> list[Problem]:
+    if not isinstance(schema, dict | bool):
+        return [Problem((), "expected a JSON Schema, such as {type: object}")]
+    try:
+        draft = draft_of(schema)
+    except ValueError as error:
+        return [Problem(("$schema",), str(error))]
+    mistakes = list(_keyword_mistakes(schema, draft))
+    try:
+        compile_schema(schema)
+    except jsonschema_rs.ValidationError as error:
+        mistakes += list(_meta_mistakes(schema, draft)) or [_explain(schema, error)]
+    return mistakes
+
+
+def _keyword_mistakes(schema: Json, draft: str) -> Iterator[Problem]:
+    """JSON Schema ignores a keyword that it doesn't know, so `maximun` would check nothing."""
+    for path, subschema in subschemas(schema):
+        for keyword, value in subschema.items():
+            try:
+                _check_keyword(keyword, value, subschema, draft)
+            except ValueError as error:
+                yield Problem((*path, keyword), str(error))
+
+
+def _check_keyword(keyword: str, value: Json, subschema: dict[str, Json], draft: str) -> None:
+    if keyword == "nullable":
+        raise ValueError('unknown keyword. Add "null" to the type instead: type: [string, "null"]')
+    if keyword not in KEYWORDS[draft] and not keyword.startswith("x-"):
+        raise ValueError(f"unknown keyword. {suggest(keyword, KEYWORDS[draft])} Your own start with x-")
+    if keyword == "normalize":
+        compile_normalizers(value)
+    if keyword == "aliases":
+        if not isinstance(value, dict):
+            raise ValueError("expected a map from each alias to the value that it stands for")
+        for target in value.values():
+            if isinstance(allowed := subschema.get("enum"), list) and target not in allowed:
+                hint = suggest(as_text(target), [as_text(option) for option in allowed])
+                raise ValueError(f"'{as_text(target)}' is not in the enum. {hint}")
+
+
+def _meta_mistakes(schema: Json, draft: str) -> Iterator[Problem]:
+    """The fast validator stops at a schema's first mistake. The slow one lists them all."""
+    import jsonschema
+    from referencing import Registry
+
+    checker = jsonschema.Draft7Validator if draft == DRAFT_7 else jsonschema.Draft202012Validator
+    seen = set()
+    for found in checker(checker.META_SCHEMA, registry=Registry()).iter_errors(schema):
+        error = jsonschema.exceptions.best_match([found]) or found
+        if (path := tuple(error.absolute_path)) in seen:
+            continue
+        seen.add(path)
+        if path[-1:] == ("required",):
+            yield Problem(path, "expected a list of names, on the object that has the properties")
+        elif path[-1:] == ("type",):
+            types = ["array", "boolean", "integer", "null", "number", "object", "string"]
+            yield Problem(path, f"not a type. {suggest(str(error.instance), types)}")
+        else:
+            yield Problem(path, error.message)
+
+
+def _explain(schema: Json, error: jsonschema_rs.ValidationError) -> Problem:
+    if error.instance_path:
+        return Problem(tuple(error.instance_path), error.message.replace("the value", "this"))
+    for path, subschema in subschemas(schema):
+        reference = subschema.get("$ref")
+        if isinstance(reference, str) and (reference.partition("#")[0] or reference[1:]) in error.message:
+            advice = "Reach never fetches a $ref: put its target under $defs"
+            return Problem((*path, "$ref"), f"'{reference}' is not in this schema. {advice}")
+    return Problem((), error.message)

@@ -1,0 +1,185 @@
+"""What a schema says about the value at one place, seen through `$ref`, `allOf` and unions.
+
+The validator says whether a value fits. Repair and XML need to know what would fit, and ask here.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT7, DRAFT202012
+
+from reach_server.contracts.keywords import DRAFT_7, draft_of
+from reach_server.contracts.normalizers import Normalizer, compile_normalizers
+from reach_server.model.values import Json, type_name
+
+ANY_TYPE = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+
+
+class _Part(NamedTuple):
+    schema: Json
+    resolver: Any
+
+
+class _Graph:
+    """One schema's shapes. Each is made once, so a recursive schema has finitely many."""
+
+    def __init__(self, schema: Json) -> None:
+        self._draft = DRAFT7 if draft_of(schema) == DRAFT_7 else DRAFT202012
+        self._shapes: dict[tuple[int, ...], Shape] = {}
+        resolver = Registry().resolver_with_root(self._draft.create_resource(schema))
+        self.root = self.shape([_Part(schema, resolver)])
+
+    def shape(self, parts: Iterable[_Part]) -> "Shape":
+        found: dict[int, _Part] = {}
+        for part in parts:
+            self._collect(part, found)
+        key = tuple(found)
+        if key not in self._shapes:
+            self._shapes[key] = Shape(self, list(found.values()))
+        return self._shapes[key]
+
+    def inside(self, parent: _Part, schema: Json) -> _Part:
+        if not isinstance(schema, dict):
+            return _Part(schema, parent.resolver)
+        return _Part(schema, parent.resolver.in_subresource(self._draft.create_resource(schema)))
+
+    def _collect(self, part: _Part, found: dict[int, _Part]) -> None:
+        if not isinstance(part.schema, dict) or id(part.schema) in found:
+            return
+        found[id(part.schema)] = part
+        for schema in part.schema.get("allOf", ()):
+            self._collect(self.inside(part, schema), found)
+        if "$ref" in part.schema:
+            try:
+                target = part.resolver.lookup(part.schema["$ref"])
+            except Unresolvable:  # a meta-schema, which the validator has built in
+                return
+            self._collect(_Part(target.contents, target.resolver), found)
+
+
+class Shape:
+    def __init__(self, graph: _Graph, parts: list[_Part]) -> None:
+        self._graph = graph
+        self._parts = parts
+        self._narrowed: dict[str, Shape] = {}
+
+    @staticmethod
+    def of(schema: Json) -> "Shape":
+        return _Graph(schema).root
+
+    def keyword(self, name: str, default: Json = None) -> Json:
+        return next((part.schema[name] for part in self._parts if name in part.schema), default)
+
+    @cached_property
+    def types(self) -> frozenset[str]:
+        return self._types(frozenset())
+
+    def narrowed(self, kind: str) -> "Shape":
+        """With the branch of each union that alone takes this type."""
+        if kind not in self._narrowed:
+            parts = list(self._parts)
+            for union in self._unions:
+                if len(takers := [branch for branch in union if kind in branch.types]) == 1:
+                    parts += takers[0]._parts
+            shape = self._graph.shape(parts)
+            self._narrowed[kind] = shape if shape is self else shape.narrowed(kind)
+        return self._narrowed[kind]
+
+    def alternatives(self) -> list["Shape"]:
+        """This shape and every branch of its unions."""
+        shapes = [self]
+        for shape in shapes:
+            shapes += [branch for union in shape._unions for branch in union if branch not in shapes]
+        return shapes
+
+    def schemas(self) -> Iterator[dict[str, Json]]:
+        return (part.schema for part in self._parts)
+
+    @cached_property
+    def properties(self) -> dict[str, "Shape"]:
+        names = dict.fromkeys(name for schema in self.schemas() for name in schema.get("properties", ()))
+        return {name: self._below("properties", name) for name in names}
+
+    @cached_property
+    def required(self) -> frozenset[str]:
+        return frozenset(name for schema in self.schemas() for name in schema.get("required", ()))
+
+    @cached_property
+    def defaults(self) -> dict[str, Json]:
+        declared = ((name, shape.keyword("default", ...)) for name, shape in self.properties.items())
+        return {name: default for name, default in declared if default is not ...}
+
+    @cached_property
+    def normalizers(self) -> list[Normalizer]:
+        return compile_normalizers(self.keyword("normalize", []))
+
+    def child(self, step: str | int) -> "Shape":
+        if isinstance(step, str):
+            return self.properties.get(step) or self._other_properties
+        return self._items[min(step, len(self._items) - 1)]
+
+    def at(self, value: Json, path: Iterable[str | int]) -> "Shape":
+        shape = self
+        for step in path:
+            shape, value = shape.narrowed(type_name(value)).child(step), value[step]
+        return shape
+
+    @cached_property
+    def _other_properties(self) -> "Shape":
+        if self.keyword("patternProperties"):
+            return self._graph.shape([])
+        return self._below("additionalProperties")
+
+    @cached_property
+    def _items(self) -> list["Shape"]:
+        """The shapes of the leading items, then that of all the rest."""
+        leading, rest = "prefixItems", "items"
+        if isinstance(self.keyword("items"), list):
+            leading, rest = "items", "additionalItems"
+        return [
+            *(self._below(leading, index) for index in range(len(self.keyword(leading, ())))),
+            self._below(rest),
+        ]
+
+    @cached_property
+    def _unions(self) -> list[list["Shape"]]:
+        return [
+            [self._graph.shape([self._graph.inside(part, branch)]) for branch in part.schema[keyword]]
+            for part in self._parts
+            for keyword in ("anyOf", "oneOf")
+            if keyword in part.schema
+        ]
+
+    def _below(self, *steps: str | int) -> "Shape":
+        parts = []
+        for part in self._parts:
+            schema = part.schema
+            try:
+                for step in steps:
+                    schema = schema[step]
+            except (LookupError, TypeError):
+                continue
+            parts.append(self._graph.inside(part, schema))
+        return self._graph.shape(parts)
+
+    def _types(self, visiting: frozenset["Shape"]) -> frozenset[str]:
+        types = ANY_TYPE
+        for schema in self.schemas():
+            types &= _declared_types(schema)
+        if self not in visiting:
+            for union in self._unions:
+                types &= {kind for branch in union for kind in branch._types(visiting | {self})}
+        return types
+
+
+def _declared_types(schema: dict[str, Json]) -> frozenset[str]:
+    if "type" in schema:
+        types = {schema["type"]} if isinstance(schema["type"], str) else set(schema["type"])
+    elif "enum" in schema or "const" in schema:
+        types = {type_name(option) for option in schema.get("enum", [schema.get("const")])}
+    else:
+        return ANY_TYPE
+    return frozenset(types | {"integer"} if "number" in types else types)

@@ -1,0 +1,1 @@
+"""What the gateway knows of its providers while it runs."""

@@ -1,0 +1,57 @@
+"""Who is alive. A good beat is an entry that expires, so silence needs no timer to be noticed."""
+
+import logging
+import re
+from collections.abc import Collection
+from typing import Annotated
+
+from reach_server.model.settings import Duration, Settings, compiled
+from reach_server.model.values import shorten
+from reach_server.secrets.reference import SecretSetting
+from reach_server.store.interface import Put, Store
+
+log = logging.getLogger(__name__)
+
+_MISSED_BEATS = 3
+
+
+class Heartbeat(Settings):
+    key: SecretSetting
+    interval: Duration = 5
+
+
+def _health_url(text: str) -> str:
+    if not re.match(r"/|https?://[\w\[]", text):
+        raise ValueError("expected a path under the provider's URL, such as /healthz, or a whole URL")
+    return text
+
+
+class HealthCheck(Settings):
+    url: Annotated[str, compiled(_health_url)]
+    interval: Duration = 5
+
+
+class Liveness:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._last_logged: dict[str, bool] = {}
+
+    async def beat(self, provider: str, interval: float, healthy: bool, detail: str = "") -> None:
+        await self._store.commit(Put(_key(provider), b"1" if healthy else None, interval * _MISSED_BEATS))
+        if self._last_logged.get(provider) != healthy:
+            self._last_logged[provider] = healthy
+            if healthy:
+                log.info("provider %s is healthy", provider)
+            else:
+                log.warning("provider %s is unhealthy: %r", provider, shorten(detail, 200))
+
+    async def down(self, providers: Collection[str]) -> set[str]:
+        """Those of these providers, each with a heartbeat or a health check, that must get no calls."""
+        if not providers:
+            return set()
+        beats = await self._store.get(*map(_key, providers))
+        return {provider for provider, beat in zip(providers, beats, strict=True) if beat is None}
+
+
+def _key(provider: str) -> str:
+    return f"alive/{provider}"

@@ -1,0 +1,42 @@
+"""A node's recent attempts. A day of good service must not hide the last ten seconds."""
+
+from collections import deque
+from typing import NamedTuple
+
+SECONDS = 30.0
+_SAMPLES = 10
+_FADE = 0.75
+"""What a sample weighs against the one after it."""
+
+
+class _Sample(NamedTuple):
+    time: float
+    good: bool
+    seconds: float
+
+
+class Window:
+    def __init__(self) -> None:
+        self._samples: deque[_Sample] = deque(maxlen=_SAMPLES)
+        self.success = 1.0
+        self.latency: float | None = None
+        self.last_tried = 0.0
+
+    def add(self, now: float, good: bool, seconds: float) -> None:
+        self._samples.append(_Sample(now, good, seconds))
+        self._summarise()
+
+    def slide(self, now: float) -> None:
+        while self._samples and self._samples[0].time < now - SECONDS:
+            self._samples.popleft()
+            self._summarise()
+
+    def _summarise(self) -> None:
+        failed = answered = seconds = 0.0
+        for sample in self._samples:
+            failed = failed * _FADE + (not sample.good) * (1 - _FADE)
+            # A quick failure says nothing about speed.
+            if sample.good:
+                answered, seconds = answered * _FADE + 1, seconds * _FADE + sample.seconds
+        self.success = 1 - failed
+        self.latency = seconds / answered if answered else None

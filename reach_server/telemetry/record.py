@@ -1,0 +1,114 @@
+"""The record of one call, masked before it leaves the call's path."""
+
+import re
+
+import msgspec
+
+from reach_server.expressions import fields
+from reach_server.model.call import Attempt, Call, Failure, NoticeKind
+from reach_server.model.values import Json, as_text, dump_json, format_path, loose_name, shorten
+from reach_server.secrets.redaction import Redactor
+
+MASKED = "[masked]"
+MAX_VALUE_BYTES = 32 << 10
+
+_SECRET_NAME = re.compile(
+    r"(password|passwd|passphrase|secret|token|apikey|accesskey|privatekey|secretkey|authorization|cookie"
+    r"|cardnumber|cvv|cvc)$"
+)
+_SECRET_HINTS = (b"pass", b"secret", b"token", b"key", b"authorization", b"cookie", b"card", b"cvv", b"cvc")
+
+
+class _Masker:
+    """Remembers what it masks, because a provider may quote it under another name or in an error."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def mask(self, value: Json, declared: fields.Fields) -> Json:
+        value = fields.replace(value, declared, self._take)
+        encoded = dump_json(value)
+        lowered = encoded.lower()
+        return self._mask_names(value) if any(hint in lowered for hint in _SECRET_HINTS) else value
+
+    def _mask_names(self, value: Json) -> Json:
+        match value:
+            case dict():
+                return {
+                    name: self._take(item)
+                    if _SECRET_NAME.search(loose_name(name))
+                    else self._mask_names(item)
+                    for name, item in value.items()
+                }
+            case list():
+                return [self._mask_names(item) for item in value]
+            case str() if value.lstrip().startswith(("{", "[")) and _names_a_secret(value):
+                return self._take(value)
+        return value
+
+    def _take(self, value: Json) -> str:
+        if isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                self._take(item)
+        elif value is not None and len(self.found) < 100 and len(text := as_text(value)) > 2:
+            self.found.append(text)
+        return MASKED
+
+
+def _names_a_secret(json_text: str) -> bool:
+    return any(
+        _SECRET_NAME.search(loose_name(name)) for name in re.findall(r'([\w-]{1,80})\\*"\s*:', json_text)
+    )
+
+
+def record_of(call: Call, mask: fields.Fields, now: float) -> bytes:
+    masker, in_arguments, in_output = _Masker(), fields.under("args", mask), fields.under("output", mask)
+    values = {"arguments": masker.mask(call.arguments, in_arguments)}
+    if call.received != call.arguments or call.repairs:
+        values["received"] = masker.mask(call.received, in_arguments)
+    if call.outcome:
+        values["output"] = masker.mask(call.outcome.output, in_output)
+    evidence = [masker.mask(a.evidence, in_output) if a.evidence is not None else None for a in call.attempts]
+    redactor = Redactor(masker.found)
+    notices = [*call.repairs, *(call.outcome.mismatches if call.outcome else ())]
+    return dump_json(
+        {
+            "call_id": call.id,
+            "trace_id": call.trace_id,
+            "time": call.time,
+            "seconds": round(now - call.time, 6),
+            "capability": shorten(call.capability, 256),
+            "session_id": call.caller and call.caller.session_id,
+            "agent_id": call.caller and call.caller.agent_id,
+            "user_id": call.caller and call.caller.user_id,
+            "status": call.failure.reason if call.failure else "OK",
+            "failure": _failure(call.failure, redactor),
+            **{name: _capped(redactor.data(value)) for name, value in values.items()},
+            "attempts": [_attempt(*pair, redactor) for pair in zip(call.attempts, evidence, strict=True)],
+            # A repair's message can quote the value, and `received` shows the change in any case.
+            "notices": [
+                {"kind": notice.kind, "path": format_path(notice.path)}
+                | ({} if notice.kind is NoticeKind.REPAIRED else {"message": notice.message})
+                for notice in notices
+            ],
+        }
+    )
+
+
+def _attempt(attempt: Attempt, evidence: Json, redactor: Redactor) -> Attempt:
+    evidence = None if evidence is None else _capped(redactor.data(evidence))
+    return Attempt(attempt.provider, round(attempt.seconds, 6), _failure(attempt.failure, redactor), evidence)
+
+
+def _failure(failure: Failure | None, redactor: Redactor) -> Failure | None:
+    if failure is None:
+        return None
+    message, detail = (shorten(redactor.text(text), 4000) for text in (failure.message, failure.detail))
+    return Failure(failure.reason, failure.delivery, message, detail)
+
+
+def _capped(value: Json) -> Json:
+    encoded = dump_json(value)
+    if len(encoded) <= MAX_VALUE_BYTES:
+        return msgspec.Raw(encoded)
+    return {"$truncated": {"bytes": len(encoded), "start": encoded[:MAX_VALUE_BYTES].decode(errors="ignore")}}

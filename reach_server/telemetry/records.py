@@ -1,0 +1,64 @@
+"""Writes records in batches, off the call's path: a slow disk delays records, never calls."""
+
+import asyncio
+import logging
+import sqlite3
+from pathlib import Path
+from typing import Protocol
+
+from reach_server.store.database import open_database
+
+log = logging.getLogger(__name__)
+
+_SCHEMA = "CREATE TABLE IF NOT EXISTS records (id INTEGER PRIMARY KEY, record TEXT NOT NULL)"
+_MAX_WAITING_BYTES = 64 << 20
+_BATCH = 500
+
+
+class Records(Protocol):
+    def add(self, record: bytes) -> None:
+        """Never blocks and never fails."""
+
+
+class LocalRecords:
+    def __init__(self, path: Path) -> None:
+        self._database = open_database(path, _SCHEMA, synchronous="NORMAL")
+        self._waiting: list[bytes] = []
+        self._waiting_bytes = 0
+        self._dropped = 0
+        self._writing = asyncio.Lock()
+
+    def add(self, record: bytes) -> None:
+        if self._waiting_bytes > _MAX_WAITING_BYTES:
+            self._dropped += 1
+        else:
+            self._waiting.append(record)
+            self._waiting_bytes += len(record)
+
+    async def flush(self) -> None:
+        # Shielded, so that a batch that was written is always taken off the list.
+        await asyncio.shield(self._flush())
+
+    async def close(self) -> None:
+        await self.flush()
+        self._database.close()
+
+    async def _flush(self) -> None:
+        async with self._writing:
+            for _ in range(0, len(self._waiting), _BATCH):
+                batch = self._waiting[:_BATCH]
+                try:
+                    await asyncio.to_thread(self._insert, batch)
+                except sqlite3.Error as error:
+                    log.error("cannot write records (%s); %d are waiting", error, len(self._waiting))
+                    break
+                del self._waiting[: len(batch)]
+                self._waiting_bytes -= sum(map(len, batch))
+            if self._dropped:
+                log.error("dropped %d records, because too many were waiting", self._dropped)
+                self._dropped = 0
+
+    def _insert(self, batch: list[bytes]) -> None:
+        # One statement: `executemany` would compete with the event loop for the GIL at every row.
+        rows = ",".join(["(CAST(? AS TEXT))"] * len(batch))
+        self._database.execute(f"INSERT INTO records (record) VALUES {rows}", batch)
