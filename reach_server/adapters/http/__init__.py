@@ -1,0 +1,1 @@
+"""HTTP, with JSON, form, multipart or XML bodies."""

@@ -1,0 +1,128 @@
+"""From a response to a reply, or to the error that it means."""
+
+import math
+import re
+from email.utils import parsedate_to_datetime
+
+from reach_server.adapters.http.casing import to_snake
+from reach_server.adapters.http.document import Document, read_document
+from reach_server.adapters.http.settings import HttpNode
+from reach_server.adapters.http.transport import Response
+from reach_server.adapters.interface import Reply
+from reach_server.expressions.selector import Selector
+from reach_server.model.errors import Delivery, ReachError, Reason
+from reach_server.model.values import Json, TooDeep, as_text, shorten
+from reach_server.secrets.redaction import Redactor
+
+_BY_STATUS = {
+    400: Reason.INVALID_ARGUMENTS,
+    404: Reason.NOT_FOUND,
+    408: Reason.TIMEOUT,
+    410: Reason.NOT_FOUND,
+    413: Reason.TOO_LARGE,
+    422: Reason.INVALID_ARGUMENTS,
+    429: Reason.RATE_LIMITED,
+    501: Reason.PROVIDER_REJECTED,
+}
+_WORDS = {
+    Reason.INVALID_ARGUMENTS: "The provider refused the arguments",
+    Reason.NOT_FOUND: "The provider has no such thing",
+    Reason.RATE_LIMITED: "The provider is limiting its rate",
+    Reason.TOO_LARGE: "The request is too large for the provider",
+    Reason.TIMEOUT: "The provider ran out of time",
+    Reason.PROVIDER_FAILED: "The provider failed",
+    Reason.OUTCOME_UNKNOWN: "The provider does not know the outcome",
+}
+# Only these are passed on: the rest of an error's body can hold fields that are hidden or masked.
+_USUAL_MESSAGE = Selector(
+    "message || error.message || error_description || detail || error || errors || msg || title"
+)
+_XML_MESSAGE = Selector("Envelope.Body.Fault.faultstring || (*.message | [0]) || (*.Message | [0])")
+
+
+class ReplyReader:
+    def __init__(self, node: HttpNode) -> None:
+        self._node = node
+
+    def read(self, response: Response, redactor: Redactor, now: float) -> Reply:
+        document = self._document(response)
+        self._raise_if_error(response, document, redactor, now)
+        value, select = document.value, self._node.select
+        if select:
+            try:
+                value = select.select(value, xml=document.xml)
+            except ValueError as error:
+                return Reply(None, unmapped=f"the reply does not fit this capability's mapping: {error}")
+        value = redactor.data(to_snake(value) if self._node.camel_case else value)
+        return Reply(value, document.xml, selected=select is not None)
+
+    def _document(self, response: Response) -> Document:
+        try:
+            return read_document(response, expect_xml=self._node.format == "xml")
+        except ValueError as error:
+            if response.status >= 300:
+                return Document()
+            reason = Reason.TOO_LARGE if isinstance(error, TooDeep) else Reason.PROVIDER_FAILED
+            message = f"The provider's reply could not be read: {error}."
+            raise ReachError(reason, message, delivery=Delivery.UNKNOWN) from None
+
+    def _raise_if_error(self, response: Response, document: Document, redactor: Redactor, now: float) -> None:
+        errors, status = self._node.errors, response.status
+        code = _text_at(errors.code, document)
+        meaning = errors.map.get(code) if code else None
+        if status >= 300 and meaning in (None, "OK"):
+            meaning = errors.map.get(str(status))
+        if meaning == "OK" or (status < 300 and not code):
+            return
+        reason, delivery = _mapped(meaning) if meaning else _by_status(status)
+        said = _text_at(errors.message or (_XML_MESSAGE if document.xml else _USUAL_MESSAGE), document)
+        said = said or (document.value if isinstance(document.value, str) else "")
+        said = shorten(re.sub(r"\s+", " ", redactor.text(said)).strip(), 500)
+        source = f"code {shorten(redactor.text(code), 80)}" if code else f"HTTP {status}"
+        message = f"{_WORDS.get(reason, 'The provider refused the call')} ({source})"
+        if 300 <= status < 400:
+            message += ": it answered with a redirect, and those are never followed"
+        # A crash's text is about the provider's insides, which are for the operator alone.
+        for_agent = said and (status < 500 or meaning)
+        raise ReachError(
+            reason,
+            f"{message}: {said}" if for_agent else f"{message}.",
+            delivery=delivery,
+            retry_after=_retry_after(response.headers.get("Retry-After"), now),
+            detail="" if for_agent else said,
+        )
+
+
+def _mapped(meaning: str) -> tuple[Reason, Delivery]:
+    in_doubt = meaning in ("TIMEOUT", "OUTCOME_UNKNOWN")
+    return Reason[meaning], Delivery.UNKNOWN if in_doubt else Delivery.REJECTED
+
+
+def _by_status(status: int) -> tuple[Reason, Delivery]:
+    if status in _BY_STATUS:
+        return _BY_STATUS[status], Delivery.REJECTED
+    if status >= 500:
+        return Reason.PROVIDER_FAILED, Delivery.UNKNOWN
+    # An unmapped code in a 200 may be a success code, and a form often redirects when it is done.
+    in_doubt = status < 300 or status in (301, 302, 303)
+    return Reason.PROVIDER_REJECTED, Delivery.UNKNOWN if in_doubt else Delivery.REJECTED
+
+
+def _text_at(selector: Selector | None, document: Document) -> str:
+    try:
+        found: Json = selector.select(document.value, xml=document.xml) if selector else None
+    except ValueError:
+        return ""
+    if document.xml and isinstance(found, dict) and all(key[0] in "@#" for key in found):
+        found = found.get("#text")
+    return "" if found is None or found is False or found in ([], {}) else as_text(found).strip()
+
+
+def _retry_after(header: str | None, now: float) -> float | None:
+    if header is None:
+        return None
+    try:
+        seconds = float(header) if header[:1].isdigit() else parsedate_to_datetime(header).timestamp() - now
+    except (ValueError, OverflowError):
+        return None
+    return min(max(seconds, 0), 86400) if math.isfinite(seconds) else None

@@ -1,0 +1,142 @@
+"""From arguments to a request. A value stays text wherever it lands, or the call is refused."""
+
+import re
+from collections.abc import Collection, Iterator
+from functools import partial
+from urllib.parse import parse_qsl, quote, urlencode
+
+from multidict import CIMultiDict
+from yarl import URL
+
+from reach_server.adapters.http.bodies import encode_body, pairs
+from reach_server.adapters.http.casing import to_camel
+from reach_server.adapters.http.settings import HttpNode
+from reach_server.adapters.http.transport import Request
+from reach_server.adapters.http.xml import NOT_XML_TEXT
+from reach_server.expressions.template import ABSENT, Template, TextTemplate, look_up
+from reach_server.model.errors import Problem, invalid_arguments
+from reach_server.model.values import Json, Path, as_text, loose_name
+
+_NOT_HEADER_TEXT = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_one_segment = partial(quote, safe="")
+
+
+class RequestBuilder:
+    def __init__(self, base: URL, node: HttpNode, declared: Collection[str]) -> None:
+        self._node = node
+        self._declared = declared
+        self._origin = str(base.origin())
+        path, _, query = node.path.partition("?")
+        base_path = base.raw_path.rstrip("/") if path else base.raw_path
+        self._segments = [TextTemplate(segment) for segment in _encode_literals(base_path + path).split("/")]
+        self._query = [(name, Template(text)) for name, text in parse_qsl(query, keep_blank_values=True)]
+        self._query += node.query.items()
+        templates = [*(template for _, template in self._query), *node.headers.values(), node.body]
+        self._used = {name for template in templates if template for name in template.names}
+        self._used |= {name for segment in self._segments for name, *_ in segment.placeholders}
+        self._accept = "application/xml, text/xml" if node.format == "xml" else "application/json"
+        self._has_body = node.body is not None or node.method in ("POST", "PUT", "PATCH")
+        # What the configuration says must not be overridden by an argument, however it is spelt.
+        fixed = node.body and self._fields_of(node.body.source)
+        self._rest_in_body = self._has_body and (node.body is None or isinstance(fixed, dict))
+        taken = [*self._used, *(name for name, _ in self._query), *(fixed if isinstance(fixed, dict) else ())]
+        self._taken = {loose_name(name) for name in taken}
+
+    async def build(self, arguments: dict[str, Json]) -> Request:
+        rest = self._unused(arguments)
+        target = self._path(arguments) + self._query_string(arguments, {} if self._rest_in_body else rest)
+        request = Request(self._node.method, self._origin, target, self._headers(arguments))
+        if (
+            self._has_body
+            and (body := self._body(arguments, rest if self._rest_in_body else {})) is not ABSENT
+        ):
+            try:
+                request.body, content_type = await encode_body(self._node.format, self._cased(body))
+            except ValueError as error:
+                problems = _holding(NOT_XML_TEXT, arguments, (), "XML") if self._node.format == "xml" else ()
+                raise invalid_arguments(*problems or [Problem((), str(error))]) from None
+            request.headers.setdefault("Content-Type", content_type)
+        return request
+
+    def _unused(self, arguments: dict[str, Json]) -> dict[str, Json]:
+        return {
+            name: value
+            for name, value in arguments.items()
+            if name not in self._used
+            and (name in self._declared or (self._node.body is None and loose_name(name) not in self._taken))
+        }
+
+    def _path(self, arguments: dict[str, Json]) -> str:
+        segments = []
+        for segment in self._segments:
+            for place in segment.placeholders:
+                if look_up(arguments, place) in (ABSENT, None, ""):
+                    raise invalid_arguments(
+                        Problem(place, "is part of the URL, so it cannot be missing or empty")
+                    )
+            text = str(segment.text(arguments, _one_segment))
+            if segment.placeholders and text in (".", ".."):
+                raise invalid_arguments(Problem(segment.placeholders[0], "cannot be '.' or '..' in a URL"))
+            segments.append(text)
+        return "/".join(segments)
+
+    def _query_string(self, arguments: dict[str, Json], rest: dict[str, Json]) -> str:
+        if not self._query and not rest:
+            return ""
+        filled = [{name: value} for name, t in self._query if (value := t.fill(arguments)) is not ABSENT]
+        names = {name for name, _ in self._query}
+        filled.append({name: value for name, value in rest.items() if name not in names})
+        query = urlencode([pair for fields in filled for pair in pairs(self._cased(fields))], quote_via=quote)
+        return f"?{query}" if query else ""
+
+    def _headers(self, arguments: dict[str, Json]) -> CIMultiDict[str]:
+        headers = CIMultiDict({"Accept": self._accept, "User-Agent": "reach"})
+        for name, template in self._node.headers.items():
+            if (value := template.fill(arguments)) is ABSENT or value is None:
+                continue
+            headers[name] = ", ".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+            if _NOT_HEADER_TEXT.search(headers[name]):
+                used = {name: arguments.get(name) for name in template.names}
+                raise invalid_arguments(*_holding(_NOT_HEADER_TEXT, used, (), "a header"))
+        return headers
+
+    def _body(self, arguments: dict[str, Json], rest: dict[str, Json]) -> Json:
+        template, xml = self._node.body, self._node.format == "xml"
+        if template is None:
+            return {"request": rest} if xml else rest
+        body = template.fill(arguments)
+        if body is ABSENT and isinstance(template.source, dict):
+            body = {root: {} for root in template.source} if xml else {}
+        if not rest:
+            return body
+        fields = self._fields_of(body)
+        fields = fields | {name: value for name, value in rest.items() if name not in fields}
+        return dict.fromkeys(body, fields) if xml else fields
+
+    def _fields_of(self, body: Json) -> Json:
+        """Where unused arguments go: the top of the body, or in XML the root element."""
+        return next(iter(body.values())) if self._node.format == "xml" else body
+
+    def _cased(self, value: Json) -> Json:
+        return to_camel(value) if self._node.camel_case else value
+
+
+def _encode_literals(path: str) -> str:
+    """Percent-encodes all but the placeholders, and what is encoded already."""
+    pieces = re.split(r"(\{[^{}/]+\})", path.replace("{{", "%7B").replace("}}", "%7D"))
+    return "".join(
+        piece if index % 2 else quote(piece, safe="/%:@!$&'()*+,;=") for index, piece in enumerate(pieces)
+    )
+
+
+def _holding(forbidden: re.Pattern[str], value: Json, path: Path, place: str) -> list[Problem]:
+    message = f"holds a line break or control character, which {place} cannot carry"
+    return [Problem(at, message) for at, text in _texts(value, path) if forbidden.search(text)]
+
+
+def _texts(value: Json, path: Path) -> Iterator[tuple[Path, str]]:
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, dict | list):
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(item, (*path, step))

@@ -1,0 +1,120 @@
+"""aiohttp, without the habits that a gateway cannot afford, and with its exceptions translated."""
+
+import math
+import ssl
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cached_property
+
+import aiohttp
+from aiohttp.connector import Connection
+from msgspec import Struct
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from reach_server.adapters.interface import Dispatch
+from reach_server.model.errors import Delivery, ReachError, Reason
+from reach_server.model.limits import MAX_REPLY_BYTES
+
+# Under the 5 s after which common servers close an idle connection. A request that crosses such a
+# close is lost in a way that cannot be told from a lost reply.
+_KEEP_ALIVE = 4.0
+
+_dispatch: ContextVar[Dispatch] = ContextVar("dispatch")
+
+
+class Request(Struct):
+    method: str
+    origin: str
+    target: str
+    """The path and the query, already percent-encoded."""
+    headers: CIMultiDict[str]
+    body: bytes | None = None
+
+
+class Response(Struct, frozen=True):
+    status: int
+    headers: CIMultiDictProxy[str]
+    body: bytes
+
+
+class _MarksSent(aiohttp.ClientRequest):
+    async def send(self, conn: Connection) -> aiohttp.ClientResponse:
+        _dispatch.get().sent = True
+        return await super().send(conn)
+
+
+async def _never_resend(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp sends a GET, PUT or DELETE again when it sees one of these errors, so it must not."""
+    try:
+        return await send(request)
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        raise _translate(error, _dispatch.get()) from None
+
+
+class Transport:
+    """One pool for each provider, so that a slow one cannot use up the connections of the others."""
+
+    def __init__(self, tls: Callable[[], ssl.SSLContext] | None = None) -> None:
+        self._tls = tls
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=_KEEP_ALIVE, ssl=self._tls() if self._tls else True
+            ),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            request_class=_MarksSent,
+            middlewares=(_never_resend,),
+        )
+
+    async def exchange(self, request: Request, dispatch: Dispatch) -> Response:
+        _dispatch.set(dispatch)
+        try:
+            async with self._session.request(
+                request.method,
+                # As already encoded, or `%2E%2E` would be collapsed.
+                URL(request.origin + request.target, encoded=True),
+                headers=request.headers,
+                data=request.body,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(connect=dispatch.connect_timeout, ceil_threshold=math.inf),
+            ) as response:
+                return Response(response.status, response.headers, await _read(response))
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise _translate(error, dispatch) from None
+
+    async def close(self) -> None:
+        if "_session" in vars(self):
+            await self._session.close()
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    """Counts bytes as they are inflated, which `read()` would do without limit."""
+    chunks, size = [], 0
+    while not response.content.at_eof():
+        chunks.append(await response.content.readany())
+        size += len(chunks[-1])
+        if size > MAX_REPLY_BYTES:
+            message = f"The provider's reply is over the limit of {MAX_REPLY_BYTES} bytes. Ask for less."
+            raise ReachError(Reason.TOO_LARGE, message, delivery=Delivery.UNKNOWN)
+    return b"".join(chunks)
+
+
+def _translate(error: Exception, dispatch: Dispatch) -> ReachError:
+    # The library's text can hold the URL, and with it a key. Its class is enough for an operator.
+    cause = error.os_error if isinstance(error, aiohttp.ClientConnectorError) else error
+    detail = type(cause).__name__
+    if dispatch.sent:
+        message = "The connection to the provider broke before its whole reply came."
+        return ReachError(Reason.PROVIDER_FAILED, message, delivery=Delivery.UNKNOWN, detail=detail)
+    if isinstance(error, TimeoutError):
+        message = f"The provider did not accept a connection within {dispatch.connect_timeout:g} s."
+        return ReachError(Reason.TIMEOUT, message, detail=detail)
+    if isinstance(error, aiohttp.ClientSSLError):
+        message = "A secure connection to the provider could not be set up."
+        return ReachError(Reason.PROVIDER_FAILED, message, detail=str(cause))
+    return ReachError(Reason.PROVIDER_FAILED, "The provider could not be reached.", detail=detail)

@@ -1,0 +1,116 @@
+"""XML as JSON, both ways: `@name` is an attribute, `#text` is text, and a list is a repeated element."""
+
+import re
+
+from lxml import etree
+
+from reach_server.model.values import Json, as_text, check_depth
+
+_XSI = "{http://www.w3.org/2001/XMLSchema-instance}"
+_NAME = re.compile(r"(?:([^\W\d][\w.-]*):)?([^\W\d][\w.-]*)")
+_STATES_ITS_ENCODING = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|<\?xml[^>]*encoding")
+
+NOT_XML_TEXT = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+
+def write_xml(document: dict[str, Json]) -> bytes:
+    """Raises `ValueError` for a name or a character that XML cannot hold."""
+    ((name, content),) = document.items()
+    root = _element(None, name, content, {"xml": "http://www.w3.org/XML/1998/namespace"})
+    return etree.tostring(root, xml_declaration=True, encoding="UTF-8")
+
+
+def check_xml_template(source: Json) -> None:
+    if not isinstance(source, dict) or len(source) != 1 or isinstance(next(iter(source.values())), list):
+        raise ValueError("an XML body has one key, its root element")
+    write_xml(source)
+
+
+def _element(
+    parent: etree._Element | None, name: str, content: Json, spaces: dict[str, str]
+) -> etree._Element:
+    if not isinstance(content, dict):
+        content = {"#text": content}
+    declared = {key[7:]: as_text(uri) for key, uri in content.items() if key.partition(":")[0] == "@xmlns"}
+    spaces = spaces | declared
+    tag, nsmap = (
+        _qualify(name, spaces, spaces.get("")),
+        {prefix or None: uri for prefix, uri in declared.items()},
+    )
+    element = (
+        etree.Element(tag, nsmap=nsmap) if parent is None else etree.SubElement(parent, tag, nsmap=nsmap)
+    )
+    for key, value in content.items():
+        if value is None or key.partition(":")[0] == "@xmlns":
+            continue
+        if key == "#text":
+            element.text = as_text(value)
+        elif key.startswith("@"):
+            element.set(_qualify(key[1:], spaces, None), as_text(value))
+        else:
+            for item in value if isinstance(value, list) else [value]:
+                _element(element, key, item, spaces)
+    return element
+
+
+def _qualify(name: str, spaces: dict[str, str], default: str | None) -> str:
+    match = _NAME.fullmatch(name)
+    if not match:
+        raise ValueError(f"'{name[:80]}' cannot be a name in XML")
+    if match[1] and match[1] not in spaces:
+        raise ValueError(f"the prefix of '{name[:80]}' needs an '@xmlns:{match[1][:80]}'")
+    space = spaces[match[1]] if match[1] else default
+    return f"{{{space}}}{match[2]}" if space else match[2]
+
+
+def read_xml(body: bytes, charset: str | None) -> dict[str, Json]:
+    """Without namespaces, and with every value as text. Raises `ValueError`."""
+    body = body.lstrip(b" \t\r\n")
+    parser = etree.XMLParser(
+        encoding=None if _STATES_ITS_ENCODING.match(body) else charset,
+        resolve_entities=False,
+        no_network=True,
+        load_dtd=False,
+        remove_comments=True,
+        remove_pis=True,
+    )
+    try:
+        root = etree.fromstring(body, parser)
+    except etree.XMLSyntaxError as error:
+        raise ValueError(f"it is not well-formed XML (line {error.lineno})") from None
+    dtd = root.getroottree().docinfo.internalDTD
+    if (dtd is not None and dtd.entities()) or next(root.iter(etree.Entity), None) is not None:
+        raise ValueError("it uses XML entities, which are never resolved")
+    document = {_local(root.tag): _content(root)}
+    check_depth(document)
+    return document
+
+
+def _content(element: etree._Element) -> Json:
+    attributes = element.attrib
+    if attributes and attributes.get(_XSI + "nil") in ("true", "1"):
+        return None
+    content: dict[str, Json] = {f"@{_local(k)}": v for k, v in attributes.items() if not k.startswith(_XSI)}
+    text = [element.text or ""]
+    for child in element:
+        name, value = _local(child.tag), _content(child)
+        text.append(child.tail or "")
+        if name not in content:
+            content[name] = value
+        elif isinstance(content[name], list):
+            content[name].append(value)
+        else:
+            content[name] = [content[name], value]
+    own = _without_layout("".join(text))
+    if not content:
+        return own
+    return content | {"#text": own} if own.strip() else content
+
+
+def _without_layout(text: str) -> str:
+    """Text on lines of its own between the tags was put there by a pretty-printer."""
+    return text.strip() if text.startswith("\n") and text.rstrip(" \t").endswith("\n") else text
+
+
+def _local(name: object) -> str:
+    return str(name).rpartition("}")[2]

@@ -1,0 +1,6 @@
+"""The adapters, by the name that a provider's `protocol` gives."""
+
+from reach_server.adapters.http.adapter import HttpAdapter
+from reach_server.adapters.interface import Adapter
+
+PROTOCOLS: dict[str, type[Adapter]] = {"http": HttpAdapter}
