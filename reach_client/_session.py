@@ -1,0 +1,102 @@
+"""The blocking session. One can be shared between threads."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Self, TypeVar
+
+import grpc
+
+from reach_client import _wire as wire
+from reach_client._errors import ReachError, Unauthenticated, from_rpc_error
+from reach_client._types import Capability, Result, to_capability
+from reach_client.v1 import reach_pb2 as pb
+from reach_client.v1.reach_pb2_grpc import ReachServiceStub
+
+T = TypeVar("T")
+
+
+class Session(wire.SessionState[grpc.Channel]):
+    """Shakes hands on entry, renews its token by itself, and ends the session on exit."""
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            channel = self._gateway
+            if isinstance(channel, str):
+                channel = stack.enter_context(grpc.insecure_channel(channel, wire.CHANNEL_OPTIONS))
+            self._stub = ReachServiceStub(channel)
+            self._renewing = threading.Lock()
+            try:
+                granted = self._stub.Handshake(self._terms, metadata=self._key, timeout=wire.CONTROL_TIMEOUT)
+            except grpc.RpcError as error:
+                raise from_rpc_error(error) from None
+            self.id = granted.session_id
+            self._accept(granted)
+            self._resources = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # If the gateway cannot be told, the session expires by itself.
+        with self._resources, suppress(grpc.RpcError):
+            token, self._token = wire.bearer(self._token), ""
+            self._stub.EndSession(pb.EndSessionRequest(), metadata=token, timeout=wire.CONTROL_TIMEOUT)
+
+    def discover(self) -> list[Capability]:
+        """Everything that this session may invoke."""
+        found: list[Capability] = []
+        request = pb.DiscoverRequest()
+        while True:
+            page = self._call(
+                lambda token: self._stub.Discover(request, metadata=token, timeout=wire.CONTROL_TIMEOUT)
+            )
+            found += map(to_capability, page.capabilities)
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
+
+    def invoke(
+        self,
+        capability: str,
+        arguments: wire.Arguments = None,
+        *,
+        idempotency_key: str = "",
+        timeout: float | None = None,
+    ) -> Result:
+        """`arguments` is a mapping, or the model's JSON text as it came. Raises `ReachError`."""
+        request = wire.invoke_request(capability, arguments, idempotency_key)
+
+        def send(token: wire.Metadata) -> list[pb.InvokeResponse]:
+            events = self._stub.Invoke(request, metadata=token, timeout=timeout)
+            return [event for event in events if event.HasField("result")]
+
+        return wire.final_result(self._call(send, may_write=True))
+
+    def _call(self, send: Callable[[wire.Metadata], T], *, may_write: bool = False) -> T:
+        token = self._open_token()
+        if self._is_due():
+            with suppress(ReachError):
+                token = self._renew(token)
+        try:
+            return _sent(send, token, may_write)
+        except Unauthenticated:
+            # The gateway sent nothing, so it is safe to ask again.
+            return _sent(send, self._renew(token), may_write)
+
+    def _renew(self, stale: str) -> str:
+        with self._renewing:
+            if self._token == stale:
+                request = pb.RenewSessionRequest(token=stale)
+                try:
+                    self._accept(
+                        self._stub.RenewSession(request, metadata=self._key, timeout=wire.CONTROL_TIMEOUT)
+                    )
+                except grpc.RpcError as error:
+                    raise from_rpc_error(error) from None
+            return self._token
+
+
+def _sent(send: Callable[[wire.Metadata], T], token: str, may_write: bool) -> T:
+    try:
+        return send(wire.bearer(token))
+    except grpc.RpcError as error:
+        raise from_rpc_error(error, may_have_written=may_write) from None

@@ -1,0 +1,88 @@
+"""What the client returns."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from reach_client.v1 import reach_pb2 as pb
+
+
+def _number(text: str) -> float | Decimal:
+    number, exact = float(text), Decimal(text)
+    return number if Decimal(repr(number)) == exact else exact
+
+
+_parse = msgspec.json.Decoder(float_hook=_number).decode
+
+
+def _word(enum: Any, number: int) -> str:
+    """`KIND_REPAIRED` as "repaired". A value from a later gateway is "unspecified"."""
+    value = enum.DESCRIPTOR.values_by_number.get(number)
+    return str(value.name).partition("_")[2].lower() if value else "unspecified"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capability:
+    name: str
+    version: str
+    description: str
+    effect: str
+    """One of "read", "idempotent" and "write"."""
+    input_schema: Any
+    output_schema: Any
+    groups: tuple[str, ...]
+    available: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notice:
+    kind: str
+    """Such as "repaired" or "contract_mismatch"."""
+    path: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    output_json: str
+    provider: str
+    attempts: int
+    notices: tuple[Notice, ...]
+    call_id: str
+    trace_id: str
+
+    @cached_property
+    def output(self) -> Any:
+        """A fraction is a `float`, or a `Decimal` if a float would lose digits."""
+        return _parse(self.output_json)
+
+
+def to_capability(message: pb.Capability) -> Capability:
+    return Capability(
+        name=message.name,
+        version=message.version,
+        description=message.description,
+        effect=_word(pb.Effect, message.effect),
+        input_schema=_parse(message.input_schema_json or "null"),
+        output_schema=_parse(message.output_schema_json or "null"),
+        groups=tuple(message.groups),
+        available=message.available,
+    )
+
+
+def to_result(response: pb.InvokeResponse) -> Result:
+    result = response.result
+    return Result(
+        output_json=result.output_json,
+        provider=result.provider,
+        attempts=result.attempts,
+        notices=tuple(
+            Notice(kind=_word(pb.Notice.Kind, notice.kind), path=notice.path, message=notice.message)
+            for notice in result.notices
+        ),
+        call_id=response.call_id,
+        trace_id=response.trace_id,
+    )

@@ -1,0 +1,79 @@
+"""What the sync and the async session share: everything but the waiting."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from reach_client._errors import ReachError
+from reach_client._types import Result, to_result
+from reach_client.v1 import reach_pb2 as pb
+
+Channel = TypeVar("Channel")
+Arguments = Mapping[str, Any] | str | None
+Metadata = tuple[tuple[str, str], ...]
+
+DEFAULT_ADDRESS = "127.0.0.1:7400"
+CONTROL_TIMEOUT = 10.0
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # A connection that dies in silence must not leave a call waiting for ever.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+_dump = msgspec.json.Encoder(decimal_format="number").encode
+
+
+def bearer(credential: str) -> Metadata:
+    return (("authorization", f"Bearer {credential}"),)
+
+
+def invoke_request(capability: str, arguments: Arguments, idempotency_key: str) -> pb.InvokeRequest:
+    text = arguments if isinstance(arguments, str) else _dump(dict(arguments or {})).decode()
+    return pb.InvokeRequest(capability=capability, arguments_json=text, idempotency_key=idempotency_key)
+
+
+def final_result(responses: Sequence[pb.InvokeResponse]) -> Result:
+    if not responses:
+        raise ReachError("The gateway ended the call without a result.")
+    return to_result(responses[-1])
+
+
+class SessionState(Generic[Channel]):
+    def __init__(
+        self,
+        gateway: str | Channel = DEFAULT_ADDRESS,
+        *,
+        key: str,
+        agent_id: str = "",
+        user_id: str = "",
+        roles: Sequence[str] = (),
+        capabilities: Sequence[str] = (),
+    ) -> None:
+        """`gateway` is HOST:PORT, or a gRPC channel of your own, which the session leaves open."""
+        self.id = ""
+        self._gateway = gateway
+        self._key = bearer(key.strip())
+        self._terms = pb.HandshakeRequest(
+            agent_id=agent_id, user_id=user_id, roles=roles, capabilities=capabilities
+        )
+        self._token = ""
+        self._renew_at = 0.0
+
+    def _accept(self, granted: pb.HandshakeResponse | pb.RenewSessionResponse) -> None:
+        lifetime = granted.expire_time.ToMilliseconds() / 1000 - time.time()
+        self._token = granted.token
+        # If this clock is far ahead of the gateway's, wait to be told that the token has expired.
+        self._renew_at = time.monotonic() + (lifetime * 0.8 if lifetime > 0 else float("inf"))
+
+    def _open_token(self) -> str:
+        if not self._token:
+            raise RuntimeError("The session is not open. Use it as a context manager.")
+        return self._token
+
+    def _is_due(self) -> bool:
+        return time.monotonic() >= self._renew_at
