@@ -1,0 +1,1 @@
+"""The front doors. They translate, and never decide."""

@@ -1,0 +1,84 @@
+"""Between the proto's messages and the gateway's own data."""
+
+import base64
+import math
+from datetime import UTC, datetime
+
+from google.protobuf import struct_pb2
+
+from reach_client.v1 import reach_pb2
+from reach_server.model.call import Call, Result
+from reach_server.model.errors import Problem, invalid_arguments
+from reach_server.model.values import Json, Path, dump_json, format_path
+from reach_server.pipeline.discovery import Page
+
+
+def arguments_json(request: reach_pb2.InvokeRequest) -> str:
+    if not request.HasField("arguments"):
+        return request.arguments_json
+    return dump_json(
+        {name: _plain(value, (name,)) for name, value in request.arguments.fields.items()}
+    ).decode()
+
+
+def _plain(value: struct_pb2.Value, path: Path) -> Json:
+    match value.WhichOneof("kind"):
+        case "struct_value":
+            return {name: _plain(item, (*path, name)) for name, item in value.struct_value.fields.items()}
+        case "list_value":
+            return [_plain(item, (*path, index)) for index, item in enumerate(value.list_value.values)]
+        case "number_value":
+            number = value.number_value
+            if not math.isfinite(number) or abs(number) >= 2**53:
+                raise invalid_arguments(Problem(path, "may have lost digits as a double. Use arguments_json"))
+            return int(number) if number.is_integer() else number
+        case "string_value":
+            return value.string_value
+        case "bool_value":
+            return value.bool_value
+    return None
+
+
+def result_response(call: Call, result: Result) -> reach_pb2.InvokeResponse:
+    response = reach_pb2.InvokeResponse(call_id=call.id, sequence=1, trace_id=call.trace_id)
+    message = response.result
+    message.output_json = result.output_json.decode()
+    message.provider = result.provider
+    message.attempts = result.attempts
+    for notice in result.notices:
+        message.notices.add(
+            kind=f"KIND_{notice.kind.name}", path=format_path(notice.path), message=notice.message
+        )
+    return response
+
+
+def discover_response(page: Page) -> reach_pb2.DiscoverResponse:
+    response = reach_pb2.DiscoverResponse()
+    for capability, output_schema_json, groups, available in page.listings:
+        response.capabilities.add(
+            name=capability.name,
+            version=capability.version,
+            description=capability.description,
+            input_schema_json=capability.input.schema_json,
+            output_schema_json=output_schema_json,
+            effect=f"EFFECT_{capability.effect.name}",
+            groups=groups,
+            available=available,
+        )
+    if page.more:
+        response.next_page_token = base64.urlsafe_b64encode(f"after:{capability.name}".encode()).decode()
+    return response
+
+
+def name_in_page_token(token: str) -> str:
+    try:
+        mark, _, name = base64.urlsafe_b64decode(token).decode().partition(":")
+    except ValueError:
+        mark = ""
+    if token and mark != "after":
+        raise invalid_arguments(Problem(("page_token",), "is not one that Discover gave"))
+    return name
+
+
+def timestamp(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

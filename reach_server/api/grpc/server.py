@@ -1,0 +1,48 @@
+"""The gRPC server: Reach's service, health and reflection."""
+
+import asyncio
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from reach_client.v1 import reach_pb2, reach_pb2_grpc
+from reach_server.api.grpc.service import ReachService
+from reach_server.config.settings import Listener
+from reach_server.pipeline.gateway import Gateway
+
+_SERVICE = reach_pb2.DESCRIPTOR.services_by_name["ReachService"].full_name
+_OPTIONS = (
+    # Or a second gateway would share the port in silence.
+    ("grpc.so_reuseport", 0),
+    # Or a client's keepalive pings would be answered by closing its connection.
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+
+
+class GrpcServer:
+    def __init__(self, gateway: Gateway, draining: asyncio.Event) -> None:
+        self._server = grpc.aio.server(options=_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        reach_pb2_grpc.add_ReachServiceServicer_to_server(ReachService(gateway, draining), self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+
+    async def start(self, listener: Listener) -> Listener:
+        """Returns the address with its real port. Raises `OSError` if it is taken."""
+        try:
+            port = self._server.add_insecure_port(str(listener))
+        except RuntimeError:
+            raise OSError(f"cannot listen on {listener}. Is another gateway running?") from None
+        await self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+        return listener._replace(port=port)
+
+    async def stop(self, grace: float) -> None:
+        """Takes no more calls, and gives the open ones `grace` seconds. A later, shorter grace wins."""
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace)

@@ -1,0 +1,69 @@
+"""An error as a gRPC status, with its details."""
+
+import secrets
+from datetime import timedelta
+from typing import Any, NoReturn
+from urllib.parse import quote
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from reach_server.model.call import Call
+from reach_server.model.errors import ReachError
+from reach_server.model.values import format_path, shorten
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+# Clients turn trailers past 8 KiB into RESOURCE_EXHAUSTED, and the message travels in them twice.
+_MAX_TRAILER_BYTES = 7400
+_MAX_MESSAGE_BYTES = 1200
+
+
+async def abort(context: Context, error: ReachError, call: Call | None = None) -> NoReturn:
+    code = grpc.StatusCode[error.reason.code]
+    status = status_pb2.Status(code=code.value[0], message=_fitted(error))
+    metadata = {
+        "call_id": call.id if call else "",
+        "trace_id": call.trace_id if call else secrets.token_hex(16),
+        "delivery": error.delivery.value,
+        "advice": error.reason.advice.value,
+    }
+    status.details.add().Pack(
+        error_details_pb2.ErrorInfo(domain="reach", reason=error.reason.name, metadata=metadata)
+    )
+    if error.retry_after is not None:
+        status.details.add().Pack(
+            error_details_pb2.RetryInfo(retry_delay=timedelta(seconds=error.retry_after))
+        )
+    if error.problems:
+        room = _MAX_TRAILER_BYTES - _on_the_wire(status.message) - status.ByteSize()
+        status.details.add().Pack(_bad_request(error, room))
+    # Not `abort_with_status`, which OpenTelemetry's interceptor records as a success.
+    await context.abort(code, status.message, (("grpc-status-details-bin", status.SerializeToString()),))
+    raise AssertionError("abort raises")
+
+
+def _fitted(error: ReachError) -> str:
+    message = error.message
+    if _on_the_wire(message[: _MAX_MESSAGE_BYTES + 1]) <= _MAX_MESSAGE_BYTES:
+        return message
+    message = message[:_MAX_MESSAGE_BYTES]
+    while _on_the_wire(message) > _MAX_MESSAGE_BYTES:
+        message = message[: len(message) * 9 // 10]
+    return message + (f"... ({len(error.problems)} problems in all)" if error.problems else "...")
+
+
+def _bad_request(error: ReachError, room: int) -> error_details_pb2.BadRequest:
+    listed = error_details_pb2.BadRequest()
+    for problem in error.problems:
+        listed.field_violations.add(
+            field=format_path(problem.path), description=shorten(problem.message, 400)
+        )
+        if listed.ByteSize() > room:
+            del listed.field_violations[-1]
+            break
+    return listed
+
+
+def _on_the_wire(message: str) -> int:
+    return len(quote(message, safe=" :;,'()[]{}^$\"/"))

@@ -1,0 +1,11 @@
+"""The `reach` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import click
+
+from reach_server.cli import agent, project, serve
+
+
+@click.group(commands=[project.init, project.check, serve.serve, agent.discover, agent.call, serve.demo])
+@click.version_option(package_name="reach-gateway")
+def main() -> None:
+    """Reach: a gateway between AI agents and the systems that they call."""

@@ -1,0 +1,49 @@
+"""`reach init` and `reach check`."""
+
+import secrets
+from importlib import resources
+from pathlib import Path
+
+import click
+
+from reach_server.cli.options import config_option, echo_json, json_option, load_or_exit
+
+
+@click.command()
+@config_option
+def init(file: Path) -> None:
+    """Write a starting configuration, and a key for its agent."""
+    if file.exists():
+        raise click.ClickException(f"{file} exists already, and was left as it is.")
+    keys = file.parent / "keys"
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if not keys.exists():
+            keys.mkdir(mode=0o700)
+            (keys / ".gitignore").write_text("*\n")
+        if not (key := keys / "my-agent.key").exists():
+            key.touch(mode=0o600)
+            key.write_text(secrets.token_urlsafe(32) + "\n")
+        file.write_bytes(resources.files(__package__).joinpath("starter.yaml").read_bytes())
+    except OSError as error:
+        raise click.ClickException(f"cannot write {error.filename}: {error.strerror}") from None
+    click.echo(f"Wrote {file}. Point its provider at your API, then run `reach serve` and `reach discover`.")
+
+
+@click.command()
+@config_option
+@json_option
+def check(file: Path, as_json: bool) -> None:
+    """Validate a configuration, without serving it or reading its secrets."""
+    snapshot = load_or_exit(file, read_secrets=False).snapshot
+    if as_json:
+        echo_json({"capabilities": list(snapshot.capabilities), "skipped": []})
+    else:
+        counts = {
+            "capabilities": snapshot.capabilities,
+            "providers": snapshot.providers,
+            "agents": snapshot.agents,
+        }
+        click.echo(
+            f"{file} is valid. " + ", ".join(f"{kind}: {len(named)}" for kind, named in counts.items())
+        )

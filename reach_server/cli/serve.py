@@ -1,0 +1,89 @@
+"""`reach serve` and `reach demo`."""
+
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from reach_server.cli.options import config_option, load_or_exit
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from reach_server.config.load import Configuration
+
+
+@click.command()
+@config_option
+def serve(file: Path) -> None:
+    """Run the gateway. SIGTERM or Ctrl-C lets the open calls finish, then stops it."""
+    import logging
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("reach_server").setLevel(logging.INFO)
+    _run(_serve(load_or_exit(file, read_secrets=True)))
+
+
+@click.command()
+@click.option("--keep", is_flag=True, help="Skip the tour, and stay up for your own calls.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=7400, show_default=True, help="The port for --keep."
+)
+def demo(keep: bool, port: int) -> None:
+    """Run example providers and a gateway, and show the main job."""
+    import logging
+
+    logging.basicConfig(level=logging.ERROR)
+    _run(_keep_demo(port) if keep else _tour())
+
+
+async def _serve(config: "Configuration") -> None:
+    from reach_server.app import serving
+
+    stopped = _on_signal()
+    async with serving(config) as address:
+        click.echo(f"Reach is serving gRPC on {address}")
+        await stopped.wait()
+
+
+async def _tour() -> None:
+    from reach_server.demo.stage import staged
+    from reach_server.demo.tour import tour
+
+    async with staged(port=0) as stage:
+        await tour(stage)
+
+
+async def _keep_demo(port: int) -> None:
+    from reach_server.demo.stage import AGENT_KEY, staged
+
+    stopped = _on_signal()
+    async with staged(port) as stage:
+        click.echo(f"Reach is serving gRPC on {stage.address}. The agent support-bot has the key {AGENT_KEY}")
+        await stopped.wait()
+
+
+def _on_signal() -> "asyncio.Event":
+    import asyncio
+    import signal
+
+    stopped = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    return stopped
+
+
+def _run(main: Coroutine[Any, Any, None]) -> None:
+    import os
+
+    # gRPC's own log repeats, in its own words, what the errors below already say.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    import uvloop
+
+    from reach_server.model.errors import ReachError
+
+    try:
+        uvloop.run(main)
+    except (OSError, ReachError) as error:
+        raise click.ClickException(str(error)) from None

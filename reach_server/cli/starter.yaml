@@ -1,0 +1,31 @@
+# A Reach configuration. `reach check` validates it, and `reach serve` runs it.
+
+server:
+  grpc: 127.0.0.1:7400
+
+agents:
+  my-agent:
+    key: {file: keys/my-agent.key}      # or {env: MY_AGENT_KEY}
+    roles: [reader]
+
+roles:
+  reader:
+    allow:                              # nothing else is allowed
+      - capabilities: ["item.*"]
+
+providers:
+  my-api:
+    protocol: http
+    url: http://127.0.0.1:8000
+    # auth: {type: bearer, token: {env: MY_API_TOKEN}}
+
+capabilities:
+  item.get:                             # reach call item.get '{"id": "42"}'
+    description: Look up one item by its id.
+    effect: read
+    input:
+      id: {type: string, required: true}
+    nodes:
+      - providers: [my-api]
+        method: GET
+        path: /items/{id}

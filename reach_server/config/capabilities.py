@@ -1,0 +1,125 @@
+"""Compiles one capability: its contracts, then a node for each provider that it names."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from reach_server.config.mistakes import Report
+from reach_server.config.providers import CompiledProvider
+from reach_server.config.settings import CapabilitySettings, NodeSettings
+from reach_server.contracts.input import InputContract
+from reach_server.contracts.output import OutputContract
+from reach_server.contracts.schema import schema_mistakes
+from reach_server.contracts.short_form import expand
+from reach_server.model.settings import Scope
+from reach_server.model.values import Json, Path
+from reach_server.pipeline.snapshot import Capability, Node
+
+_BROKEN = object()
+
+
+@dataclass(frozen=True)
+class CapabilityCompiler:
+    """Goes on past a mistake wherever it can, to report the next one too."""
+
+    report: Report
+    scope: Scope
+    providers: Mapping[str, CompiledProvider | None]
+    zone: str
+
+    def compile(self, name: str, data: Json) -> Capability | None:
+        path = "capabilities", name
+        settings = self.report.validate(CapabilitySettings, data, path, self.scope)
+        if not isinstance(data, dict):
+            return None
+        bound = list(data["bind"]) if isinstance(data.get("bind"), dict) else []
+        contract = self._input_contract(self._schema(data, "input", path), bound, path)
+        output_schema = self._schema(data, "output", path)
+        declared = {*bound, *contract.declared} if contract else set()
+        # A schema that declares no argument leaves them open, and then any placeholder will do.
+        names = (
+            {**self.scope.names, "argument": declared} if contract and contract.declared else self.scope.names
+        )
+        entries = list(self._node_settings(data.get("nodes"), path, replace(self.scope, names=names)))
+        if self.report.mistakes or not settings or not contract:
+            return None
+        nodes = tuple(self._node(name, settings, entry, provider, declared) for provider, entry in entries)
+        return Capability(
+            name=name,
+            version=settings.version,
+            description=settings.description,
+            effect=settings.effect,
+            input=contract,
+            output=OutputContract(output_schema, strict=settings.strict),
+            bind=settings.bind,
+            mask=frozenset(settings.mask),
+            timeout=max(node.timeout for node in nodes),
+            nodes=nodes,
+        )
+
+    def _schema(self, data: dict[str, Json], short: str, path: Path) -> Json:
+        full = f"{short}_schema"
+        if short in data and full in data:
+            self.report.add((*path, short), f"this is the short form of `{full}`. Keep one of the two")
+        key = short if isinstance(data.get(short), dict) else full
+        schema = expand(data[key]) if key == short else data.get(key)
+        problems = [] if schema is None else schema_mistakes(schema)
+        for problem in problems:
+            self.report.add((*path, key, *problem.path[key == short :]), problem.message)
+        return _BROKEN if problems else schema
+
+    def _input_contract(self, schema: Json, bound: list[str], path: Path) -> InputContract | None:
+        if schema is _BROKEN:
+            return None
+        try:
+            return InputContract({"type": "object"} if schema is None else schema, bound)
+        except ValueError:
+            self.report.add((*path, "bind"), "a $ref points into a bound argument. Move its target to $defs")
+            return None
+
+    def _node_settings(self, entries: Json, path: Path, scope: Scope) -> Iterator[tuple[str, NodeSettings]]:
+        served: set[str] = set()
+        for index, entry in enumerate(entries if isinstance(entries, list) else []):
+            at = *path, "nodes", index
+            named = entry.get("providers") if isinstance(entry, dict) else None
+            names = [str(name) for name in named] if isinstance(named, list) else []
+            known = {name: provider.node_model for name in names if (provider := self.providers.get(name))}
+            if not known:
+                self._check_without_protocol(entry, at, scope)
+            by_model = {model: self.report.validate(model, entry, at, scope) for model in set(known.values())}
+            for name, model in known.items():
+                if name in served:
+                    self.report.add((*at, "providers"), f"'{name}' already has a node in this capability")
+                served.add(name)
+                if settings := by_model[model]:
+                    yield name, settings
+
+    def _check_without_protocol(self, entry: Json, path: Path, scope: Scope) -> None:
+        """With no provider to go by, a node is checked as the file's only protocol, or only in part."""
+        models = {provider.node_model for provider in self.providers.values() if provider}
+        if len(models) != 1 and isinstance(entry, dict):
+            entry = {key: value for key, value in entry.items() if key in NodeSettings.model_fields}
+        self.report.validate(models.pop() if len(models) == 1 else NodeSettings, entry, path, scope)
+
+    def _node(
+        self,
+        name: str,
+        capability: CapabilitySettings,
+        entry: NodeSettings,
+        provider: str,
+        declared: Collection[str],
+    ) -> Node:
+        compiled = self.providers[provider]
+        assert compiled and compiled.settings and compiled.adapter
+        settings = compiled.settings
+        return Node(
+            id=f"{name}/{provider}",
+            provider=provider,
+            group=settings.group,
+            send=compiled.adapter.route(entry, declared),
+            priority=entry.priority,
+            max_concurrency=settings.max_concurrency,
+            in_other_zone=bool(self.zone) and settings.zone != self.zone,
+            watched=bool(settings.heartbeat or settings.health),
+            timeout=capability.timeout or settings.timeout,
+            connect_timeout=capability.connect_timeout or settings.connect_timeout,
+        )

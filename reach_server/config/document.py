@@ -1,0 +1,117 @@
+"""YAML as JSON values that remember their lines.
+
+Scalars follow JSON, not YAML's guesses: `no`, `22:00`, `0010` and dates are text, and 1.10 keeps its zero.
+"""
+
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from reach_server.model.limits import MAX_DEPTH
+from reach_server.model.values import Json, Path, exact_number
+
+_MAX_VALUES = 2_000_000
+_MAX_ALIAS_GROWTH = 100
+_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,999})")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,99})?([eE][+-]?[0-9]{1,3})?")
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+
+
+class Unreadable(Exception):
+    def __init__(self, line: int, message: str) -> None:
+        self.line = line
+        self.message = message
+
+
+class Document:
+    def __init__(self, content: bytes) -> None:
+        self.duplicates: list[tuple[int, Path]] = []
+        self._room = min(_MAX_VALUES, 10_000 + len(content) * _MAX_ALIAS_GROWTH)
+        try:
+            self._root: Node | None = YAML(typ="base", pure=True).compose(content)
+        except MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            raise Unreadable(mark.line + 1, f"not valid YAML: {_cause(error)}") from None
+        except YAMLError:
+            raise Unreadable(1, "not UTF-8 or UTF-16 text, or it holds control characters") from None
+        except RecursionError:
+            raise Unreadable(1, f"nested more than {MAX_DEPTH} levels deep") from None
+        self.value = None if self._root is None else self._build(self._root, ())
+
+    def locate(self, path: Iterable[str | int]) -> tuple[int, Path]:
+        """The line of a path, and the steps of it that are in the file."""
+        node, line = self._root, 0
+        found: list[str | int] = []
+        for step in path:
+            if isinstance(node, MappingNode) and step in (entries := self._entries(node)):
+                key, node = entries[str(step)]
+                line = key.start_mark.line
+            elif isinstance(node, SequenceNode) and isinstance(step, int) and step < len(node.value):
+                node = node.value[step]
+                line = node.start_mark.line
+            else:
+                continue
+            found.append(step)
+        return line + 1, tuple(found)
+
+    def _build(self, node: Node, path: Path) -> Json:
+        self._room -= 1
+        if self._room < 0 or len(path) > MAX_DEPTH:
+            cause = "too large once its aliases are expanded" if self._room < 0 else "nested too deeply"
+            raise Unreadable(node.start_mark.line + 1, cause)
+        if isinstance(node, SequenceNode):
+            return [self._build(item, (*path, index)) for index, item in enumerate(node.value)]
+        if isinstance(node, MappingNode):
+            entries = self._entries(node, path)
+            return {name: self._build(value, (*path, name)) for name, (_, value) in entries.items()}
+        return _scalar(node)
+
+    def _entries(
+        self, node: MappingNode, path: Path | None = None, depth: int = 0
+    ) -> dict[str, tuple[Node, Node]]:
+        """With `<<` merged in. Keys are read as typed. Given a path, it notes the duplicates."""
+        own: dict[str, tuple[Node, Node]] = {}
+        merged: dict[str, tuple[Node, Node]] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, ScalarNode):
+                raise Unreadable(line, 'a key must be text. Put a {placeholder} in quotes: "{name}"')
+            if key.value != "<<" or key.style:
+                if key.value in own and path is not None:
+                    self.duplicates.append((line, (*path, key.value)))
+                own[key.value] = key, value
+                continue
+            for source in value.value if isinstance(value, SequenceNode) else [value]:
+                self._room -= len(source.value) if path is not None or depth else 0
+                if not isinstance(source, MappingNode) or depth > MAX_DEPTH or self._room < 0:
+                    raise Unreadable(line, "`<<` merges maps, and none of them may merge itself")
+                merged = self._entries(source, None, depth + 1) | merged
+        return merged | own
+
+
+def _scalar(node: Node) -> Json:
+    text: str = node.value
+    if getattr(node, "style", None):
+        return text
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    try:
+        number: Decimal | str = exact_number(text) if _NUMBER.fullmatch(text) else text
+    except ArithmeticError:
+        return text
+    return number
+
+
+def _cause(error: MarkedYAMLError) -> str:
+    problem = str(error.problem)
+    if "\\t" in problem:
+        return "a tab. Indent with spaces"
+    if "'{'" in problem or "alias" in f"{error.context} {problem}":
+        return f"{problem}. Put a value in quotes if it holds {{ or starts with *"
+    return problem

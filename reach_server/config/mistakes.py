@@ -1,0 +1,108 @@
+"""Mistakes in a configuration: all of them at once, each with its line and a suggestion."""
+
+import re
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from reach_server.config.document import Document
+from reach_server.model.settings import Scope, UnknownKey, closest, suggest
+from reach_server.model.values import Path, format_path
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_EXPECTED = {
+    "dict_type": "a map of keys",
+    "model_type": "a map of keys",
+    "model_attributes_type": "a map of keys",
+    "list_type": "a list, such as [a, b]",
+    "tuple_type": "a list, such as [a, b]",
+    "too_short": "at least one item",
+    "string_type": "text",
+    "int_type": "a whole number",
+    "int_parsing": "a whole number",
+    "int_from_float": "a whole number",
+    "bool_type": "true or false",
+    "bool_parsing": "true or false",
+}
+
+
+class Mistake(NamedTuple):
+    file: str
+    line: int
+    place: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: " + (f"{self.place}: " if self.place else "") + self.message
+
+
+class ConfigError(Exception):
+    def __init__(self, mistakes: list[Mistake]) -> None:
+        self.mistakes = sorted(set(mistakes))
+        super().__init__("\n".join(map(str, self.mistakes)))
+
+
+class Report:
+    """Never quotes a value: a secret may have been pasted where its reference belongs."""
+
+    def __init__(self, file: str, document: Document) -> None:
+        self._file = file
+        self._document = document
+        self.warnings: list[Mistake] = []
+        self.mistakes = [
+            Mistake(file, line, format_path(path), "this key is given twice. Keep one")
+            for line, path in document.duplicates
+        ]
+
+    def add(self, path: Path, message: str) -> None:
+        self.mistakes.append(self._at(path, message))
+
+    def warn(self, path: Path, message: str) -> None:
+        self.warnings.append(self._at(path, f"warning: {message}"))
+
+    def validate(self, model: type[Model], data: Any, path: Path, scope: Scope) -> Model | None:
+        try:
+            return model.model_validate({} if data is None else data, context=scope)
+        except ValidationError as failure:
+            errors = failure.errors()
+        meant = {
+            (*error["loc"][:-1], closest(str(error["loc"][-1]), error["input"].known))
+            for error in errors
+            if error["type"] == "extra_forbidden"
+        }
+        for error in errors:
+            # A misspelt key is one mistake, not also a missing key. A list's bad item is not also too few.
+            echo = error["type"] == "missing" and error["loc"] in meant
+            if not echo and not (error["type"] == "too_short" and error["input"]):
+                self.add((*path, *error["loc"]), _explain(error))
+        return None
+
+    def _at(self, path: Path, message: str) -> Mistake:
+        line, found = self._document.locate(path)
+        return Mistake(self._file, line, format_path(found), message)
+
+
+def _explain(error: ErrorDetails) -> str:
+    context, given = error.get("ctx", {}), error["input"]
+    match error["type"]:
+        case "extra_forbidden" if isinstance(given, UnknownKey):
+            return f"unknown key. {suggest(str(error['loc'][-1]), given.known)}"
+        case "missing":
+            return f"`{error['loc'][-1]}` is missing. Add it"
+        case "union_tag_not_found":
+            return "`type` is missing. Add it"
+        case "value_error":
+            return str(context["error"])
+        case "literal_error" | "enum":
+            return f"not an allowed value. {suggest(str(given), _quoted(context['expected']))}"
+        case "union_tag_invalid":
+            return f"unknown type. {suggest(context['tag'], _quoted(context['expected_tags']))}"
+        case kind if kind in _EXPECTED:
+            return f"expected {_EXPECTED[kind]}"
+    return error["msg"].replace("Input should be", "expected")
+
+
+def _quoted(text: str) -> list[str]:
+    return re.findall(r"'(\w+)'", text)

@@ -1,0 +1,37 @@
+"""The systems behind the demo's gateway. They know nothing of Reach."""
+
+from aiohttp import web
+from lxml import etree
+
+
+def orders() -> web.Application:
+    async def retrieve(request: web.Request) -> web.Response:
+        order = {"order_id": request.match_info["id"], "status": "paid", "total": 129.5, "margin": 0.31}
+        items = {"items": [{"sku": "A-1001", "quantity": 2}]} if request.query.get("items") == "true" else {}
+        return web.json_response(order | items)
+
+    return _application(web.get("/orders/{id}", retrieve))
+
+
+def warehouse() -> web.Application:
+    async def stock(request: web.Request) -> web.Response:
+        query = etree.fromstring(await request.read(), etree.XMLParser(resolve_entities=False))
+        found = "<stock>42</stock><city>杭州</city><bins><bin>B-07</bin></bins>"
+        reply = found if query.findtext("sku_code") == "A-1001" else "<error>E10001</error>"
+        document = f'<?xml version="1.0" encoding="GBK"?><reply>{reply}</reply>'
+        return web.Response(body=document.encode("gbk"), content_type="text/xml")
+
+    return _application(web.post("/stock", stock))
+
+
+def payments() -> web.Application:
+    async def refund(request: web.Request) -> web.Response:
+        return web.json_response({"refunded": (await request.json())["cents"]})
+
+    return _application(web.post("/refunds", refund))
+
+
+def _application(*routes: web.RouteDef) -> web.Application:
+    application = web.Application()
+    application.add_routes(routes)
+    return application

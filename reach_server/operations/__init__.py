@@ -1,0 +1,1 @@
+"""What runs above calls, on a schedule of its own."""

@@ -1,0 +1,1 @@
+"""The order of a call. Start at `gateway.py`."""
