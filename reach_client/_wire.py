@@ -18,6 +18,8 @@ DEFAULT_ADDRESS = "127.0.0.1:7400"
 CONTROL_TIMEOUT = 10.0
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
+    # Or a new session would inherit another channel's backoff, and fail without trying.
+    ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     # A connection that dies in silence must not leave a call waiting for ever.

@@ -68,17 +68,17 @@ _interpreter = _Interpreter(Options(custom_functions=_ExactFunctions()))
 class Selector:
     def __init__(self, source: str) -> None:
         try:
-            self._tree: _Tree = copy.deepcopy(dict(jmespath.compile(source).parsed))
+            tree: _Tree = copy.deepcopy(jmespath.compile(source).parsed)
         except JMESPathError as error:
             raise ValueError(f"not valid JMESPath: {str(error).splitlines()[0].rstrip(':')}") from None
-        for node in _nodes(self._tree):
+        for node in _nodes(tree):
             known = _ExactFunctions.FUNCTION_TABLE
             if node["type"] == "function_expression" and node["value"] not in known:
                 raise ValueError(f"there is no function '{node['value']}'. {suggest(node['value'], known)}")
             if node["type"] == "literal":
                 node["value"] = parse_json(dump_json(node["value"]).decode())
         # XML cannot tell one element from a list of one, so there `[]`, `[0]` and `[?]` take either.
-        self._xml_tree = copy.deepcopy(self._tree)
+        self._tree, self._xml_tree = tree, copy.deepcopy(tree)
         for node in list(_nodes(self._xml_tree)):
             if node["type"] in _OVER_A_LIST:
                 node["children"][0] = {"type": "as_list", "children": [node["children"][0]]}

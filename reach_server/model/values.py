@@ -29,6 +29,7 @@ _TYPE_NAMES = {
     bool: "boolean",
     int: "integer",
     Decimal: "number",
+    float: "number",  # in the validator's reports
     str: "string",
     list: "array",
     dict: "object",

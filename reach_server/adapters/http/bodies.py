@@ -28,6 +28,7 @@ async def encode_body(kind: str, value: Json) -> tuple[bytes, str]:
             return urlencode(pairs(value)).encode(), "application/x-www-form-urlencoded"
     form = aiohttp.FormData(default_to_multipart=True)
     for name, item in _each(value):
+        _check_name(name)
         if isinstance(item, dict) and "filename" in item and ("text" in item or "base64" in item):
             _add_file(form, name, item)
         else:
@@ -54,7 +55,13 @@ def _add_file(form: aiohttp.FormData, name: str, file: dict[str, Json]) -> None:
         )
     except ValueError:
         raise ValueError("a file's base64 is not valid") from None
-    form.add_field(name, content, filename=as_text(file["filename"]), content_type=media_type)
+    form.add_field(name, content, filename=_check_name(as_text(file["filename"])), content_type=media_type)
+
+
+def _check_name(name: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f]", name):
+        raise ValueError("the name of a field or a file cannot hold a line break or control character")
+    return name
 
 
 def _decode_base64(text: str) -> bytes:

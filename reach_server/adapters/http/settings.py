@@ -50,6 +50,8 @@ def _path(text: Any, info: ValidationInfo) -> str:
 
 
 def _header_value(template: Template) -> Template:
+    if isinstance(template.source, dict):
+        raise ValueError('expected text. Put a placeholder in quotes: "{name}"')
     if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", as_text(template.source)):
         raise ValueError("a header cannot hold a line break")
     return template

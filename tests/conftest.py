@@ -1,0 +1,75 @@
+import socket
+from contextlib import ExitStack
+
+import hypothesis
+import pytest
+
+from tests.support.gateway import KEY, Clock, Gateway, capability, configuration
+from tests.support.loop import entered
+from tests.support.provider import Provider
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _agent_key(monkeypatch):
+    monkeypatch.setenv("TEST_AGENT_KEY", KEY)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_provider(stack):
+    return lambda ssl_context=None: stack.enter_context(entered(Provider().serving(ssl_context)))
+
+
+@pytest.fixture
+def api(new_provider):
+    return new_provider()
+
+
+@pytest.fixture
+def dead_url(stack):
+    """A port of our own that refuses connections."""
+    bound = stack.enter_context(socket.socket())
+    bound.bind(("127.0.0.1", 0))
+    return f"http://127.0.0.1:{bound.getsockname()[1]}"
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def start(stack, tmp_path, clock):
+    """Starts a gateway from a whole configuration. A second one finds the state of the first."""
+
+    def start(config):
+        gateway = Gateway(tmp_path, config, clock)
+        stack.callback(gateway.stop)
+        return gateway
+
+    return start
+
+
+@pytest.fixture
+def serve(start, api):
+    """Starts a gateway with one capability, `do`, on the provider `api`."""
+
+    def serve(*, provider=None, allow=None, agent=None, **settings):
+        providers = {"api": {"url": api.url} | (provider or {})}
+        return start(configuration(providers, {"do": capability(**settings)}, allow=allow, agent=agent))
+
+    return serve

@@ -1,0 +1,101 @@
+"""A real gateway in this process, on a clock that a test can move forward."""
+
+import json
+import sqlite3
+import time
+from contextlib import ExitStack, closing
+from random import Random
+
+import grpc
+import pytest
+
+from reach_client import ReachError, Session
+from reach_client.v1.reach_pb2_grpc import ReachServiceStub
+from reach_server.app import serving
+from reach_server.config.load import load
+from reach_server.model.values import dump_json
+from tests.support.loop import entered, eventually
+
+KEY = "key-of-the-test-agent"
+
+
+class Clock:
+    def __init__(self):
+        self._ahead = 0
+
+    def __call__(self):
+        return time.time() + self._ahead
+
+    def advance(self, seconds):
+        self._ahead += seconds
+
+
+def configuration(providers, capabilities, *, allow=None, agent=None, **sections):
+    """With one agent, `bot`, whose role allows everything unless `allow` says otherwise."""
+    return {
+        "server": {"grpc": "127.0.0.1:0"} | sections.pop("server", {}),
+        "agents": {"bot": {"key": {"env": "TEST_AGENT_KEY"}, "roles": ["all"], **(agent or {})}},
+        "roles": {"all": {"allow": allow or [{"capabilities": ["*"], "groups": ["*"]}]}},
+        "providers": providers,
+        "capabilities": capabilities,
+    } | sections
+
+
+def capability(*providers, node=None, **settings):
+    node = {"providers": list(providers or ["api"]), "method": "POST", "path": "/do"} | (node or {})
+    return {"effect": "read", "nodes": [node]} | settings
+
+
+def write_configuration(folder, config):
+    file = folder / "reach.yaml"
+    file.write_bytes(config.encode() if isinstance(config, str) else dump_json(config))
+    return file
+
+
+def bearer(credential):
+    return [("authorization", f"Bearer {credential}")]
+
+
+def refusal(action, *arguments, **options):
+    with pytest.raises(ReachError) as raised:
+        action(*arguments, **options)
+    return raised.value
+
+
+class Gateway:
+    def __init__(self, folder, config, clock):
+        self.folder, self.clock = folder, clock
+        self._stack = ExitStack()
+        self._default = None
+        loaded = load(write_configuration(folder, config), clock=clock)
+        self.address = str(self._stack.enter_context(entered(serving(loaded, clock=clock, random=Random(7)))))
+        self.channel = self._stack.enter_context(grpc.insecure_channel(self.address))
+        self.stub = ReachServiceStub(self.channel)
+
+    def session(self, key=KEY, **terms):
+        return self._stack.enter_context(Session(self.address, key=key, **terms))
+
+    def invoke(self, *arguments, **options):
+        self._default = self._default or self.session(user_id="u-1")
+        return self._default.invoke(*arguments, **options)
+
+    def refusal(self, *arguments, **options):
+        return refusal(self.invoke, *arguments, **options)
+
+    def records(self, at_least=1):
+        def read():
+            with closing(sqlite3.connect(self.folder / ".reach/records.db")) as database:
+                rows = [
+                    json.loads(row) for (row,) in database.execute("SELECT record FROM records ORDER BY id")
+                ]
+            return rows if len(rows) >= at_least else None
+
+        return eventually(read)
+
+    def stored_bytes(self):
+        """Stops the gateway, and returns everything that it left on the disk."""
+        self.stop()
+        return b"".join(file.read_bytes() for file in (self.folder / ".reach").iterdir())
+
+    def stop(self):
+        self._stack.close()

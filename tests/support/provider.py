@@ -1,0 +1,109 @@
+"""A provider on loopback that keeps what reaches it, and answers as a test tells it to."""
+
+import asyncio
+import inspect
+import json
+import socket
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+
+from aiohttp import web
+
+
+@dataclass
+class Seen:
+    method: str
+    target: str
+    headers: dict
+    body: bytes
+    closed: bool = False
+
+    @property
+    def json(self):
+        return json.loads(self.body, parse_float=Decimal)
+
+
+def reply(body=None, status=200, content_type="application/json", **headers):
+    """An answer. Bytes are sent as they are, and anything else as JSON."""
+    headers = {"Content-Type": content_type} | {
+        name.replace("_", "-"): value for name, value in headers.items()
+    }
+    content = body if isinstance(body, bytes) else json.dumps(body).encode()
+    return lambda request: web.Response(body=content, status=status, headers=headers)
+
+
+def xml(text, encoding="utf-8", status=200):
+    return reply(text.encode(encoding), status, "text/xml")
+
+
+def reset(request):
+    request.transport.abort()
+    return web.Response()
+
+
+async def hang(request):
+    await asyncio.Event().wait()
+
+
+def after(seconds, answer):
+    async def late(request):
+        await asyncio.sleep(seconds)
+        return answer(request)
+
+    return late
+
+
+class Gate:
+    """An answer that is held back until the test opens the gate."""
+
+    def __init__(self, answer):
+        self.answer, self.open = answer, False
+
+    async def __call__(self, request):
+        while not self.open:  # noqa: ASYNC110 - opened from another thread
+            await asyncio.sleep(0.005)
+        return self.answer(request)
+
+
+class Provider:
+    def __init__(self):
+        self.seen = []
+        self.answer(reply({"ok": True}))
+
+    def answer(self, *answers):
+        """In turn. The last one repeats."""
+        self._answers = list(answers)
+
+    @property
+    def last(self):
+        return self.seen[-1]
+
+    @asynccontextmanager
+    async def serving(self, ssl_context=None):
+        application = web.Application(client_max_size=1 << 26)
+        application.router.add_route("*", r"/{path:[\s\S]*}", self._handle)
+        runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=ssl_context).start()
+        self.url = f"{'https' if ssl_context else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
+        try:
+            yield self
+        finally:
+            await runner.cleanup()
+
+    async def _handle(self, request):
+        seen = Seen(request.method, request.raw_path, request.headers, await request.read())
+        self.seen.append(seen)
+        answer = self._answers.pop(0) if len(self._answers) > 1 else self._answers[0]
+        try:
+            response = answer(request)
+            return await response if inspect.isawaitable(response) else response
+        except asyncio.CancelledError:
+            seen.closed = True
+            raise
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

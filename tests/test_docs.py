@@ -1,0 +1,110 @@
+"""Runs what the docs show, as typed. Only the ports change, to free ones."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from reach_server.config.load import load
+from tests.support.gateway import write_configuration
+from tests.support.loop import eventually
+from tests.support.programs import PATH, ROOT, listening, need, running
+from tests.support.provider import free_port
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PORTS = {usual: str(free_port()) for usual in ("7400", "8080", "9001")}
+SHELL = {"executable": "bash", "shell": True, "text": True, "env": os.environ | {"PATH": PATH}}
+
+
+def on_free_ports(text):
+    return re.sub(r"\b(7400|8080|9001)\b", lambda port: PORTS[port[0]], text)
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", on_free_ports(page.read_text()), re.DOTALL | re.MULTILINE
+    )
+
+
+def check_console(block, setup="", cwd=ROOT):
+    """In the expected output, `...` stands for anything."""
+    steps = re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE)
+    script = setup + "".join(f"\n{command}\necho ---" for command, _ in steps)
+    shown = subprocess.run(script, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **SHELL).stdout
+    for (command, expected), output in zip(steps, shown.split("---\n")[:-1], strict=True):
+        pattern = ".*".join(re.escape(" ".join(piece.split())) for piece in expected.split("..."))
+        assert re.fullmatch(pattern, " ".join(output.split())), f"{command}\n{output}"
+
+
+@contextmanager
+def in_background(script, cwd):
+    with subprocess.Popen(
+        script + "trap 'wait' TERM; wait", cwd=cwd, start_new_session=True, **SHELL
+    ) as shell:
+        try:
+            yield
+        finally:
+            os.killpg(shell.pid, signal.SIGTERM)
+
+
+@pytest.fixture
+def demo():
+    with running(
+        ["reach", "demo", "--keep", "--port", PORTS["7400"]], int(PORTS["7400"]), stdout=subprocess.PIPE
+    ) as kept:
+        kept.stdout.readline()
+        yield
+
+
+def test_the_readmes_grpcurl_commands(demo):
+    need("grpcurl")
+    (block,) = [block for block in blocks(ROOT / "README.md", "console") if "grpcurl" in block]
+    check_console(block)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_python_examples(demo, page):
+    for block in blocks(page, "python"):
+        shown = subprocess.run([sys.executable, "-c", block], check=True, stdout=subprocess.PIPE, text=True)
+        assert shown.stdout.splitlines() == re.findall(r"print\(.*\)  # (.*)", block)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.name)
+def test_yaml_examples(tmp_path, page):
+    for block in blocks(page, "yaml"):
+        config = load(write_configuration(tmp_path, block), read_secrets=False)
+        assert config.snapshot.providers
+        assert config.warnings == []
+
+
+@pytest.mark.parametrize(("index", "name", "port"), [(0, "httpbin", "8080"), (1, "supervisor", "9001")])
+def test_examples_reach_real_programs(tmp_path, index, name, port):
+    folder = shutil.copytree(
+        ROOT / "examples" / name, tmp_path / "examples" / name, ignore=lambda *_: [".reach"]
+    )
+    for file in folder.iterdir():
+        file.write_text(on_free_ports(file.read_text()))
+    page = ROOT / "examples/README.md"
+    start = blocks(page, "sh")[index]
+    setup = "\n".join(line for line in start.splitlines() if not line.endswith("&"))
+
+    def available():
+        return (
+            " available"
+            in subprocess.run(f"{setup}\nreach discover", cwd=tmp_path, capture_output=True, **SHELL).stdout
+        )
+
+    with in_background(start, tmp_path):
+        eventually(lambda: listening(PORTS[port]) and available(), 40)
+        check_console(blocks(page, "console")[index], setup, tmp_path)
+
+
+def test_a_legacy_xml_operation_takes_under_thirty_lines():
+    assert len((ROOT / "examples/supervisor/reach.yaml").read_text().splitlines()) < 30

@@ -1,0 +1,139 @@
+"""The store's contract. Every implementation must pass this one suite."""
+
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from reach_server.model.errors import ReachError
+from reach_server.model.settings import Rate
+from reach_server.store.interface import Add, Append, Put, Refused, Take, key_of
+from reach_server.store.local import LocalStore
+from tests.support.loop import run
+
+
+@pytest.fixture
+def store(tmp_path, clock):
+    store = LocalStore(tmp_path / "store.db", clock)
+    yield store
+    run(store.close())
+
+
+def refused(store, *operations):
+    with pytest.raises(Refused) as raised:
+        run(store.commit(*operations))
+    return raised.value
+
+
+def test_compare_and_set(store):
+    run(store.commit(Put("k", b"1", expect=None)))
+    refused(store, Put("k", b"2", expect=None))
+    refused(store, Put("k", None, expect=b"other"))
+    run(store.commit(Put("k", b"2", expect=b"1")))
+    assert run(store.get("k", "absent")) == [b"2", None]
+    run(store.commit(Put("k", None)))
+    assert run(store.get("k")) == [None]
+
+
+def test_an_expired_entry_is_absent(store, clock):
+    run(store.commit(Put("a/1", b"1", ttl=100), Put("a/2", b"2"), Add("n", 5, ttl=100)))
+    clock.advance(101)
+    assert run(store.scan("a/")) == [("a/2", b"2")]
+    assert run(store.commit(Put("a/1", b"3", expect=None), Add("n", 1))) == [0, 1]
+
+
+def test_a_commit_is_all_or_nothing(store):
+    run(store.commit(Add("n", 2, limit=3)))
+    too_many = Add("n", 2, limit=3)
+    refusal = refused(store, Put("k", b"1"), too_many)
+    assert (refusal.operation, refusal.value) == (too_many, 2)
+    assert run(store.get("k", "n")) == [None, b"2"]
+
+
+def test_a_bucket_gives_its_burst_then_its_rate(store, clock):
+    take = Take("bucket", Rate.parse("3/h"))
+    assert run(store.commit(take, take, take)) == [0, 0, 0]
+    assert refused(store, take).value == pytest.approx(1200, abs=30)
+    assert run(store.commit(Take("bucket", take.rate, max_wait=1500))) == [pytest.approx(1200, abs=30)]
+    clock.advance(10 * 3600)
+    run(store.commit(take, take, take))
+    refused(store, take)
+
+
+def test_appended_entries_scan_in_order_and_in_pages(store):
+    assert run(store.commit(*(Append("log", b"%d" % n) for n in range(12)), Put("logs", b"x"))) == [
+        *range(1, 13),
+        0,
+    ]
+    first = run(store.scan("log/", limit=5))
+    rest = run(store.scan("log/", after=first[-1][0]))
+    assert [value for _, value in first + rest] == [b"%d" % n for n in range(12)]
+
+
+def test_no_part_of_a_key_can_pass_for_another():
+    assert (
+        len(
+            {
+                key_of("k", "a/b", "c"),
+                key_of("k", "a", "b/c"),
+                key_of("k", 'a","b', "c"),
+                key_of("k", "a", "b", "c"),
+            }
+        )
+        == 4
+    )
+
+
+def test_a_sweep_frees_what_has_expired(store, clock, tmp_path):
+    run(store.commit(*(Put(f"k{n}", b"x", ttl=100) for n in range(1200)), Put("kept", b"x")))
+    clock.advance(101)
+    run(store.sweep())
+    with closing(sqlite3.connect(tmp_path / "store.db")) as database:
+        assert database.execute("SELECT key FROM entries").fetchall() == [("kept",)]
+
+
+ADDER = """
+import asyncio, pathlib, sys, time
+from reach_server.store.interface import Add, Refused
+from reach_server.store.local import LocalStore
+
+async def main():
+    store, added = LocalStore(pathlib.Path(sys.argv[1]), time.time), 0
+    try:
+        while await store.commit(Add("n", 1, limit=1500)):
+            added += 1
+    except Refused:
+        print(added)
+asyncio.run(main())
+"""
+
+
+def test_processes_that_share_a_store_never_pass_a_limit(store, tmp_path):
+    command = [sys.executable, "-c", ADDER, tmp_path / "store.db"]
+    adders = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
+    assert sum(int(adder.communicate()[0]) for adder in adders) == 1500
+
+
+@pytest.mark.parametrize("damage", ["newer", "garbage"])
+def test_a_file_that_cannot_be_read_is_named_and_left_alone(tmp_path, clock, damage):
+    file = tmp_path / "store.db"
+    if damage == "newer":
+        with closing(sqlite3.connect(file)) as database:
+            database.execute("PRAGMA user_version = 99")
+    else:
+        file.write_bytes(b"not a database" * 100)
+    before = file.read_bytes()
+    with pytest.raises(ReachError, match=r"store\.db: (it has format 99|file is not a database)"):
+        LocalStore(file, clock)
+    assert file.read_bytes() == before
+
+
+def test_a_locked_store_fails_the_call_before_anything_is_sent(serve, api, tmp_path):
+    gateway = serve(allow=[{"capabilities": ["do"], "rate_limit": "10/s"}])
+    gateway.invoke("do")
+    with closing(sqlite3.connect(tmp_path / ".reach/volatile.db")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert (gateway.refusal("do").reason, len(api.seen)) == ("STORE_UNAVAILABLE", 1)
+    assert gateway.invoke("do")
