@@ -96,9 +96,8 @@ def main() -> None:
         cpu, rate = (statistics.median(one[name][index] for one in rounds) for index in (0, 1))
         print(f"{name:10} {cpu:6.0f} us CPU per call {rate:6.0f} calls/s")
     ratios = sorted(one["Reach"][0] / one["bare proxy"][0] for one in rounds)
-    print(
-        f"ratio      {statistics.median(ratios):6.2f} (median of {ROUNDS} rounds: {ratios[0]:.2f} to {ratios[-1]:.2f})"
-    )
+    spread = f"median of {ROUNDS} rounds: {ratios[0]:.2f} to {ratios[-1]:.2f}"
+    print(f"ratio      {statistics.median(ratios):6.2f} ({spread})")
 
 
 if __name__ == "__main__":

@@ -134,9 +134,9 @@ def test_a_multipart_file(serve, api):
         "image/png",
     )
     assert (unquote(sent["file"].get_filename()), sent["n"].get_payload()) == (file["filename"], "5")
-    assert (
-        gateway.refusal("do", {"file": file | {"content_type": "a/b\r\nX: 1"}}).reason == "INVALID_ARGUMENTS"
-    )
+    for part in file:
+        assert gateway.refusal("do", {"file": file | {part: "a/b\r\nX: 1"}}).reason == "INVALID_ARGUMENTS"
+    assert len(api.seen) == 1
 
 
 def test_camel_case_both_ways(serve, api):

@@ -131,7 +131,8 @@ def test_numbers_are_exact_both_ways(serve, api, number):
 
 def test_select_computes_with_exact_numbers(serve, api):
     api.answer(reply(b'{"rows": [{"p": 0.2}, {"p": 0.1}], "text": "19.90"}'))
-    select = "[sum(rows[].p), avg(rows[].p), sort_by(rows, &p)[0].p, rows[?p == `0.1`].p, to_number(text), type(rows[0].p)]"
+    select = """[sum(rows[].p), avg(rows[].p), sort_by(rows, &p)[0].p, rows[?p == `0.1`].p,
+                 to_number(text), type(rows[0].p)]"""
     assert serve(node={"select": select}).invoke("do").output_json == '[0.3,0.15,0.1,[0.1],19.90,"number"]'
 
 

@@ -39,10 +39,15 @@ def demo(keep: bool, port: int) -> None:
 
 
 async def _serve(config: "Configuration") -> None:
+    import gc
+
     from reach_server.app import serving
 
     stopped = _on_signal()
     async with serving(config) as address:
+        # What start-up built lives for ever, and a call leaves almost no cycles to collect.
+        gc.freeze()
+        gc.set_threshold(20_000)
         click.echo(f"Reach is serving gRPC on {address}")
         await stopped.wait()
 

@@ -5,6 +5,7 @@ A step passes through arrays, and `*` stands for any one key.
 
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Annotated
 
 from reach_server.model.settings import compiled
@@ -39,8 +40,13 @@ def replace(value: Json, fields: Fields, replacement: Callable[[Json], Json] | N
         case list():
             return [replace(item, fields, replacement) for item in value]
         case dict():
-            inner = ((key, item, _step(fields, key)) for key, item in value.items())
-            return {k: replace(v, rest, replacement) for k, v, rest in inner if replacement or () not in rest}
+            copy, (named, otherwise) = dict(value), _steps(fields)
+            for key, item in value.items():
+                if rest := named.get(loose_name(key), otherwise):
+                    copy[key] = replace(item, rest, replacement)
+                    if () in rest and not replacement:
+                        del copy[key]
+            return copy
         case str() if value.lstrip().startswith(("{", "[")):
             # An object sent as a JSON string still holds the field.
             return replacement(value) if replacement else None
@@ -50,7 +56,8 @@ def replace(value: Json, fields: Fields, replacement: Callable[[Json], Json] | N
 def covers(fields: Fields, path: Path) -> bool:
     for step in path:
         if isinstance(step, str) and () not in fields:
-            fields = _step(fields, step)
+            named, otherwise = _steps(fields)
+            fields = named.get(loose_name(step), otherwise)
     return () in fields
 
 
@@ -68,10 +75,15 @@ def common(first: Fields, second: Fields) -> Fields:
     )
 
 
-def _step(fields: Fields, key: str) -> Fields:
-    # Loosely, so that a provider that renames `card_number` to `cardNumber` uncovers nothing.
-    name = loose_name(key)
-    return frozenset(field[1:] for field in fields if field[0] == "*" or loose_name(field[0]) == name)
+@lru_cache(maxsize=4096)
+def _steps(fields: Fields) -> tuple[dict[str, Fields], Fields]:
+    """What is left of the fields under each key that they name, and under any other."""
+    otherwise = under("*", fields)
+    named: dict[str, Fields] = {}
+    for first, *rest in fields:
+        # Loosely, so that a provider that renames `card_number` to `cardNumber` uncovers nothing.
+        named[loose_name(first)] = named.get(loose_name(first), otherwise) | {tuple(rest)}
+    return named, otherwise
 
 
 OutputField = Annotated[Field, compiled(_parser("output"))]

@@ -87,9 +87,8 @@ class Call(Struct):
     def begin(cls, target: str, now: float, *, trace_id: str = "", deadline: float | None = None) -> "Call":
         """`target` is `NAME` or `reach://NAME[/GROUP[/PROVIDER]]`."""
         name, *route = target[8:].rstrip("/").split("/", 3) if target.startswith("reach://") else [target]
-        return cls(
-            secrets.token_hex(12), trace_id or secrets.token_hex(16), now, name, tuple(route), deadline
-        )
+        fresh = secrets.token_hex(12 + 16)
+        return cls(fresh[:24], trace_id or fresh[24:], now, name, tuple(route), deadline)
 
 
 class Result(Struct, frozen=True):

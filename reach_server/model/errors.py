@@ -1,11 +1,15 @@
 """The one error type. Foreign exceptions become one of these at the edge where they arise."""
 
+import logging
+import traceback
 from collections.abc import Sequence
 from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
 from reach_server.model.values import Path, format_path
+
+log = logging.getLogger(__name__)
 
 
 class Delivery(StrEnum):
@@ -93,3 +97,9 @@ def invalid_arguments(*problems: Problem) -> ReachError:
     return ReachError(
         Reason.INVALID_ARGUMENTS, f"Nothing was sent. Fix the arguments: {listed}.", problems=problems
     )
+
+
+def internal_error(bug: Exception, delivery: Delivery = Delivery.NOT_SENT) -> ReachError:
+    # The exception's text can hold arguments or secrets. Its type and place are enough.
+    log.error("bug: %s\n%s", type(bug).__name__, "".join(traceback.format_tb(bug.__traceback__)))
+    return ReachError(Reason.INTERNAL, "The gateway failed. Its log has the cause.", delivery=delivery)

@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from reach_server.model.errors import ReachError
-from reach_server.pipeline.gateway import internal_error
+from reach_server.model.errors import ReachError, internal_error
 
 
 async def every(seconds: float, job: Callable[[], Awaitable[None]]) -> None:

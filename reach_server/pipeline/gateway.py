@@ -1,11 +1,10 @@
 """What every front door calls. `invoke` is the order of a call."""
 
 import asyncio
-import logging
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
 from reach_server.access.agents import is_key
@@ -14,7 +13,7 @@ from reach_server.access.sessions import Session, Sessions, Terms
 from reach_server.expressions import fields
 from reach_server.model.call import Call, Caller, Failure, Outcome, Result
 from reach_server.model.clock import Clock
-from reach_server.model.errors import Delivery, ReachError, Reason
+from reach_server.model.errors import Delivery, ReachError, Reason, internal_error
 from reach_server.model.values import dump_json
 from reach_server.pipeline.arguments import prepare_arguments
 from reach_server.pipeline.attempts import Attempts
@@ -24,8 +23,6 @@ from reach_server.registry.liveness import Liveness
 from reach_server.store.interface import Refused, Store, Take
 from reach_server.telemetry.record import record_of
 from reach_server.telemetry.records import Records
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -107,7 +104,8 @@ class Gateway:
         finally:
             self.in_flight -= 1
             capability = snapshot.capabilities.get(call.capability)
-            self.records.add(record_of(call, capability.mask if capability else frozenset(), self.clock()))
+            mask = capability.mask if capability else frozenset()
+            self.records.add(partial(record_of, call, mask, self.clock()))
 
 
 def _present(call: Call, outcome: Outcome, rights: Rights) -> Result:
@@ -120,9 +118,3 @@ def _present(call: Call, outcome: Outcome, rights: Rights) -> Result:
 
 def _delivery(call: Call) -> Delivery:
     return Delivery.UNKNOWN if call.attempts else Delivery.NOT_SENT
-
-
-def internal_error(bug: Exception, delivery: Delivery = Delivery.NOT_SENT) -> ReachError:
-    # The exception's text can hold arguments or secrets. Its type and place are enough.
-    log.error("bug: %s\n%s", type(bug).__name__, "".join(traceback.format_tb(bug.__traceback__)))
-    return ReachError(Reason.INTERNAL, "The gateway failed. Its log has the cause.", delivery=delivery)

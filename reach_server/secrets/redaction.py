@@ -39,6 +39,8 @@ class Redactor:
 
 
 def _forms(secret: str) -> set[str]:
+    if secret.isascii() and secret.isalnum():
+        return {secret}
     return {
         secret,
         quote(secret, safe=""),

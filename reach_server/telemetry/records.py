@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import sqlite3
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
+from reach_server.model.errors import internal_error
 from reach_server.store.database import open_database
 
 log = logging.getLogger(__name__)
@@ -13,35 +15,52 @@ log = logging.getLogger(__name__)
 _SCHEMA = "CREATE TABLE IF NOT EXISTS records (id INTEGER PRIMARY KEY, record TEXT NOT NULL)"
 _MAX_WAITING_BYTES = 64 << 20
 _BATCH = 500
+_MAX_DRAFTS = 32
+
+Draft = Callable[[], bytes]
+"""Makes a record. Making several in a row costs a fraction of making each between two calls."""
 
 
 class Records(Protocol):
-    def add(self, record: bytes) -> None:
+    def add(self, draft: Draft) -> None:
         """Never blocks and never fails."""
 
 
 class LocalRecords:
     def __init__(self, path: Path) -> None:
         self._database = open_database(path, _SCHEMA, synchronous="NORMAL")
+        self._drafts: list[Draft] = []
         self._waiting: list[bytes] = []
         self._waiting_bytes = 0
         self._dropped = 0
         self._writing = asyncio.Lock()
 
-    def add(self, record: bytes) -> None:
-        if self._waiting_bytes > _MAX_WAITING_BYTES:
-            self._dropped += 1
-        else:
-            self._waiting.append(record)
-            self._waiting_bytes += len(record)
+    def add(self, draft: Draft) -> None:
+        self._drafts.append(draft)
+        if len(self._drafts) == _MAX_DRAFTS:
+            asyncio.get_running_loop().call_soon(self._make_records)
 
     async def flush(self) -> None:
+        self._make_records()
         # Shielded, so that a batch that was written is always taken off the list.
         await asyncio.shield(self._flush())
 
     async def close(self) -> None:
         await self.flush()
         self._database.close()
+
+    def _make_records(self) -> None:
+        drafts, self._drafts = self._drafts, []
+        for draft in drafts:
+            if self._waiting_bytes > _MAX_WAITING_BYTES:
+                self._dropped += 1
+                continue
+            try:
+                self._waiting.append(draft())
+            except Exception as bug:
+                internal_error(bug)
+            else:
+                self._waiting_bytes += len(self._waiting[-1])
 
     async def _flush(self) -> None:
         async with self._writing:

@@ -3,15 +3,17 @@
 import asyncio
 
 import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from reach_client.v1 import reach_pb2, reach_pb2_grpc
+from reach_client.v1 import reach_pb2
 from reach_server.api.grpc.service import ReachService
 from reach_server.config.settings import Listener
 from reach_server.pipeline.gateway import Gateway
 
-_SERVICE = reach_pb2.DESCRIPTOR.services_by_name["ReachService"].full_name
+_SERVICE = reach_pb2.DESCRIPTOR.services_by_name["ReachService"]
 _OPTIONS = (
     # Or a second gateway would share the port in silence.
     ("grpc.so_reuseport", 0),
@@ -26,10 +28,10 @@ class GrpcServer:
     def __init__(self, gateway: Gateway, draining: asyncio.Event) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
-        reach_pb2_grpc.add_ReachServiceServicer_to_server(ReachService(gateway, draining), self._server)
+        self._add(_SERVICE, ReachService(gateway, draining))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
-            [_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+            [_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
 
     async def start(self, listener: Listener) -> Listener:
@@ -38,7 +40,7 @@ class GrpcServer:
             port = self._server.add_insecure_port(str(listener))
         except RuntimeError:
             raise OSError(f"cannot listen on {listener}. Is another gateway running?") from None
-        await self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        await self._health.set(_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
         return listener._replace(port=port)
 
@@ -46,3 +48,21 @@ class GrpcServer:
         """Takes no more calls, and gives the open ones `grace` seconds. A later, shorter grace wins."""
         await self._health.enter_graceful_shutdown()
         await self._server.stop(grace)
+
+    def _add(self, service: ServiceDescriptor, servicer: object) -> None:
+        """Invoke returns its result, as a unary method does: the same bytes, in one write instead of two."""
+        handlers = {}
+        for method in service.methods:
+            handler = (
+                grpc.stream_stream_rpc_method_handler
+                if method.client_streaming
+                else grpc.unary_unary_rpc_method_handler
+            )
+            handlers[method.name] = handler(
+                getattr(servicer, method.name),
+                GetMessageClass(method.input_type).FromString,
+                GetMessageClass(method.output_type).SerializeToString,
+            )
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service.full_name, handlers)]
+        )

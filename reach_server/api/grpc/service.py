@@ -9,18 +9,17 @@ from datetime import timedelta
 import grpc
 
 from reach_client.v1 import reach_pb2 as pb
-from reach_client.v1 import reach_pb2_grpc
 from reach_server.access.sessions import Terms
 from reach_server.api.grpc import messages
 from reach_server.api.grpc.status import Context, abort
 from reach_server.model.call import Call
-from reach_server.model.errors import ReachError
-from reach_server.pipeline.gateway import Gateway, internal_error
+from reach_server.model.errors import ReachError, internal_error
+from reach_server.pipeline.gateway import Gateway
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
 
 
-class ReachService(reach_pb2_grpc.ReachServiceServicer):
+class ReachService:
     def __init__(self, gateway: Gateway, draining: asyncio.Event) -> None:
         self._gateway = gateway
         self._draining = draining
@@ -52,7 +51,7 @@ class ReachService(reach_pb2_grpc.ReachServiceServicer):
             after = messages.name_in_page_token(request.page_token)
             return messages.discover_response(await self._gateway.discover(token, after, request.page_size))
 
-    async def Invoke(self, request: pb.InvokeRequest, context: Context) -> AsyncIterator[pb.InvokeResponse]:
+    async def Invoke(self, request: pb.InvokeRequest, context: Context) -> pb.InvokeResponse:
         metadata, now = _metadata(context), self._gateway.clock()
         parent = _TRACEPARENT.match(metadata.get("traceparent", ""))
         call = Call.begin(
@@ -64,7 +63,7 @@ class ReachService(reach_pb2_grpc.ReachServiceServicer):
             )
         except ReachError as error:
             await abort(context, error, call)
-        yield messages.result_response(call, result)
+        return messages.result_response(call, result)
 
     async def ReadResult(self, request: pb.ReadResultRequest, context: Context) -> pb.ReadResultResponse:
         async with _errors_as_status(context) as token:
