@@ -9,9 +9,8 @@ from reach_server.contracts.problems import Finding, findings
 from reach_server.contracts.schema import compile_schema
 from reach_server.contracts.shape import Shape
 from reach_server.contracts.visible import published
-from reach_server.expressions.fields import Fields
 from reach_server.model.errors import Problem
-from reach_server.model.values import Json
+from reach_server.model.values import Fields, Json
 
 _MAX_PROBLEMS = 20
 

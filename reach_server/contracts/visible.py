@@ -2,8 +2,7 @@
 
 from reach_server.contracts.keywords import REPAIR_KEYWORDS, subschemas
 from reach_server.contracts.shape import Shape
-from reach_server.expressions.fields import Field, Fields
-from reach_server.model.values import Json, dump_json, loose_name, parse_json
+from reach_server.model.values import Field, Fields, Json, dump_json, loose_name, parse_json
 
 
 def without(schema: Json, fields: Fields) -> Json:

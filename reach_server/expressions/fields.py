@@ -9,10 +9,7 @@ from functools import lru_cache
 from typing import Annotated
 
 from reach_server.model.settings import compiled
-from reach_server.model.values import Json, Path, loose_name
-
-Field = tuple[str, ...]
-Fields = frozenset[Field]
+from reach_server.model.values import Field, Fields, Json, Path, loose_name
 
 
 def _parser(*roots: str) -> Callable[[str], Field]:

@@ -11,6 +11,9 @@ from reach_server.model.limits import MAX_DEPTH, MAX_DIGITS
 
 Json = Any
 Path = tuple[str | int, ...]
+Field = tuple[str, ...]
+"""A path without indexes, which covers every item of an array."""
+Fields = frozenset[Field]
 
 # Without bounds, the eleven bytes of 1e999999999 would cost a gigabyte to write out.
 _exact = decimal.Context(
