@@ -18,12 +18,14 @@ from reach_client._errors import (
 )
 from reach_client._heartbeat import Heartbeat
 from reach_client._session import Session
-from reach_client._types import Capability, Notice, Result
+from reach_client._types import Budget, Capability, Degradation, Notice, ReplayWarning, Result
 
 __all__ = [
     "AsyncSession",
+    "Budget",
     "Capability",
     "ContractViolation",
+    "Degradation",
     "Heartbeat",
     "InvalidArguments",
     "LimitExceeded",
@@ -33,6 +35,7 @@ __all__ = [
     "PermissionDenied",
     "ProviderRejected",
     "ReachError",
+    "ReplayWarning",
     "Result",
     "Session",
     "Unauthenticated",

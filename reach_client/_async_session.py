@@ -82,7 +82,7 @@ class AsyncSession(wire.SessionState[grpc.aio.Channel]):
             finally:
                 events.cancel()
 
-        return wire.final_result(await self._call(send, may_write=True))
+        return wire.final_result(request, await self._call(send, may_write=True))
 
     async def _call(self, send: Callable[[wire.Metadata], Awaitable[T]], *, may_write: bool = False) -> T:
         token = self._open_token()

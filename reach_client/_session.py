@@ -69,7 +69,7 @@ class Session(wire.SessionState[grpc.Channel]):
             events = self._stub.Invoke(request, metadata=token, timeout=timeout)
             return [event for event in events if event.HasField("result")]
 
-        return wire.final_result(self._call(send, may_write=True))
+        return wire.final_result(request, self._call(send, may_write=True))
 
     def _call(self, send: Callable[[wire.Metadata], T], *, may_write: bool = False) -> T:
         token = self._open_token()

@@ -46,11 +46,37 @@ class Notice:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Budget:
+    """`None` is unlimited. Times are in seconds."""
+
+    calls: int | None = None
+    provider_time: float | None = None
+    result_tokens: int | None = None
+    wall_time: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Degradation:
+    source: str
+    """Such as "cache" or "capability"."""
+    capability: str
+    age: float | None
+    """Of a cached answer, in seconds."""
+
+
+class ReplayWarning(UserWarning):
+    """A write without a key was taken for a repeat, and was not sent."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     output_json: str
     provider: str
     attempts: int
     notices: tuple[Notice, ...]
+    replayed: bool
+    degraded: Degradation | None
+    remaining_budget: Budget
     call_id: str
     trace_id: str
 
@@ -73,6 +99,27 @@ def to_capability(message: pb.Capability) -> Capability:
     )
 
 
+def to_budget(message: pb.Budget) -> Budget:
+    given = {field.name: value for field, value in message.ListFields() if hasattr(Budget, field.name)}
+    return Budget(**{name: n if isinstance(n, int) else n.ToNanoseconds() / 1e9 for name, n in given.items()})
+
+
+def from_budget(budget: Budget) -> pb.Budget:
+    message = pb.Budget(calls=budget.calls, result_tokens=budget.result_tokens)
+    if budget.provider_time is not None:
+        message.provider_time.FromNanoseconds(round(budget.provider_time * 1e9))
+    if budget.wall_time is not None:
+        message.wall_time.FromNanoseconds(round(budget.wall_time * 1e9))
+    return message
+
+
+def _to_degradation(message: pb.Degradation) -> Degradation:
+    age = message.age.ToNanoseconds() / 1e9 if message.HasField("age") else None
+    return Degradation(
+        source=_word(pb.Degradation.Source, message.source), capability=message.capability, age=age
+    )
+
+
 def to_result(response: pb.InvokeResponse) -> Result:
     result = response.result
     return Result(
@@ -83,6 +130,9 @@ def to_result(response: pb.InvokeResponse) -> Result:
             Notice(kind=_word(pb.Notice.Kind, notice.kind), path=notice.path, message=notice.message)
             for notice in result.notices
         ),
+        replayed=result.replayed,
+        degraded=_to_degradation(result.degraded) if result.HasField("degraded") else None,
+        remaining_budget=to_budget(result.remaining_budget),
         call_id=response.call_id,
         trace_id=response.trace_id,
     )

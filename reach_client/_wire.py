@@ -1,13 +1,15 @@
 """What the sync and the async session share: everything but the waiting."""
 
+import math
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from reach_client._errors import ReachError
-from reach_client._types import Result, to_result
+from reach_client._types import Budget, ReplayWarning, Result, from_budget, to_result
 from reach_client.v1 import reach_pb2 as pb
 
 Channel = TypeVar("Channel")
@@ -35,14 +37,32 @@ def bearer(credential: str) -> Metadata:
 
 
 def invoke_request(capability: str, arguments: Arguments, idempotency_key: str) -> pb.InvokeRequest:
-    text = arguments if isinstance(arguments, str) else _dump(dict(arguments or {})).decode()
+    if not isinstance(arguments, str):
+        _refuse_non_finite(arguments := dict(arguments or {}))
+    text = arguments if isinstance(arguments, str) else _dump(arguments).decode()
     return pb.InvokeRequest(capability=capability, arguments_json=text, idempotency_key=idempotency_key)
 
 
-def final_result(responses: Sequence[pb.InvokeResponse]) -> Result:
+def _refuse_non_finite(value: Any) -> None:
+    """The encoder would send `null`, which means something else."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"An argument is {value}, which JSON cannot hold.")
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_non_finite(item)
+
+
+def final_result(request: pb.InvokeRequest, responses: Sequence[pb.InvokeResponse]) -> Result:
     if not responses:
         raise ReachError("The gateway ended the call without a result.")
-    return to_result(responses[-1])
+    result = to_result(responses[-1])
+    if result.replayed and not request.idempotency_key:
+        # With the call's id, so that Python's filter for repeated warnings hides none.
+        message = f"Call {result.call_id} of {request.capability} repeats an earlier write, and was not sent."
+        warnings.warn(
+            f"{message} To repeat on purpose, pass a new idempotency_key.", ReplayWarning, stacklevel=3
+        )
+    return result
 
 
 class SessionState(Generic[Channel]):
@@ -55,13 +75,18 @@ class SessionState(Generic[Channel]):
         user_id: str = "",
         roles: Sequence[str] = (),
         capabilities: Sequence[str] = (),
+        budget: Budget | None = None,
     ) -> None:
         """`gateway` is HOST:PORT, or a gRPC channel of your own, which the session leaves open."""
         self.id = ""
         self._gateway = gateway
         self._key = bearer(key.strip())
         self._terms = pb.HandshakeRequest(
-            agent_id=agent_id, user_id=user_id, roles=roles, capabilities=capabilities
+            agent_id=agent_id,
+            user_id=user_id,
+            roles=roles,
+            capabilities=capabilities,
+            budget=from_budget(budget or Budget()),
         )
         self._token = ""
         self._renew_at = 0.0

@@ -445,7 +445,9 @@ class InvokeRequest(google.protobuf.message.Message):
     arguments_json: builtins.str
     """The model's text as it came. Numbers stay exact."""
     idempotency_key: builtins.str
-    """Names one write, so that a repeat of it can be told from a new one."""
+    """Names one write, for this agent, user and capability: at most 256 characters. The same key again
+    gets the first outcome. Without one, a write is known by its arguments. A read ignores it.
+    """
     max_result_tokens: builtins.int
     """Trims the output to fit. This version does not trim, and returns every output whole."""
     @property
@@ -638,7 +640,7 @@ class Result(google.protobuf.message.Message):
 
     @property
     def remaining_budget(self) -> global___Budget:
-        """What the session has left after this call."""
+        """What the session has left after this call. Unset if its budget is unlimited."""
 
     def __init__(
         self,
@@ -677,6 +679,10 @@ class Notice(google.protobuf.message.Message):
         """Part of the output was left out."""
         KIND_REPLAYED: Notice._Kind.ValueType  # 4
         """The result is that of an earlier call."""
+        KIND_DEGRADED: Notice._Kind.ValueType  # 5
+        """The answer came from a fallback."""
+        KIND_CONFIRMED: Notice._Kind.ValueType  # 6
+        """The provider's reply was lost, and the write has since been confirmed by other means."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Notice.Kind.ValueType  # 0
@@ -689,6 +695,10 @@ class Notice(google.protobuf.message.Message):
     """Part of the output was left out."""
     KIND_REPLAYED: Notice.Kind.ValueType  # 4
     """The result is that of an earlier call."""
+    KIND_DEGRADED: Notice.Kind.ValueType  # 5
+    """The answer came from a fallback."""
+    KIND_CONFIRMED: Notice.Kind.ValueType  # 6
+    """The provider's reply was lost, and the write has since been confirmed by other means."""
 
     KIND_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int

@@ -1,15 +1,15 @@
 """What one caller may have of one capability. Discover and Invoke both ask here."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
 from reach_server.access.agents import Agent
-from reach_server.access.roles import Grant, Role, matches
+from reach_server.access.roles import Check, Grant, Role, matches
 from reach_server.expressions import fields
 from reach_server.model.call import Caller
 from reach_server.model.errors import ReachError, Reason
-from reach_server.model.values import Json
+from reach_server.model.values import Fields, Json
 from reach_server.store.interface import Take, key_of
 
 
@@ -30,6 +30,15 @@ class Rights:
         self._held = held
         self._conditional = any(one.grant.when for one in held)
         self.groups = frozenset(group for one in held for group in one.groups)
+        unchecked = frozenset(group for one in held if not one.grant.check for group in one.groups)
+        self.has_checks = any(one.grant.check for one in held)
+        self.checks = [
+            (one.grant.check, group)
+            for one in held
+            if one.grant.check
+            for group in sorted(one.groups - unchecked)
+        ]
+        """What must be asked first, and in which group: an answer from `test` says nothing about `prod`."""
 
     def within(self, groups: set[str]) -> "Rights":
         narrowed = (_Held(one.role, one.index, one.grant, one.groups & groups) for one in self._held)
@@ -51,7 +60,21 @@ class Rights:
             )
         return Rights(held)
 
-    def hidden(self, group: str | None = None) -> fields.Fields:
+    def after(self, passed: list[tuple[Check, str]]) -> "Rights":
+        """The grants that need no check, and the others in the groups where theirs passed."""
+        held = [
+            replace(one, groups=frozenset(group for check, group in passed if check is one.grant.check))
+            if one.grant.check
+            else one
+            for one in self._held
+        ]
+        return Rights([one for one in held if one.groups])
+
+    def hidden_by_any(self) -> Fields:
+        """For an answer that came by another road, where it is not known which grant should speak."""
+        return fields.under("output", (field for one in self._held for field in one.grant.hide))
+
+    def hidden(self, group: str | None = None) -> Fields:
         """The output fields hidden in an answer from this group, or from every group."""
         hides = [one.grant.hide for one in self._held if group is None or group in one.groups]
         if not all(hides):

@@ -1,12 +1,13 @@
 """Roles, as the configuration writes them."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from reach_server.expressions.cel import ConditionSetting
+from reach_server.expressions.cel import CheckConditionSetting, ConditionSetting
 from reach_server.expressions.fields import OutputField
+from reach_server.expressions.lookup import Lookup
 from reach_server.model.settings import LowerCase, RateLimit, Settings, Text
 
 Patterns = Annotated[tuple[Text, ...], Field(min_length=1)]
@@ -17,12 +18,26 @@ class Rule(Settings):
     groups: Patterns = ("*",)
 
 
+class Check(Lookup):
+    """A read that the gateway makes first, for a provider that does not check ownership itself."""
+
+    when: CheckConditionSetting
+
+
 class Grant(Rule):
     groups: Patterns = ("default",)
     when: ConditionSetting | None = None
+    check: Check | None = None
     rate_limit: RateLimit | None = None
     rate_limit_per: Annotated[Literal["agent", "user"], LowerCase] = "agent"
     hide: tuple[OutputField, ...] = ()
+
+    @field_validator("when", "check", "rate_limit", mode="before")
+    @classmethod
+    def _not_empty(cls, value: Any) -> Any:
+        if value is None:
+            raise ValueError("this is empty, and would restrict nothing. Fill it in, or remove it")
+        return value
 
 
 class Role(Settings):

@@ -10,11 +10,13 @@ import msgspec
 from msgspec import Struct, structs
 
 from reach_server.access.agents import Agent, identify
+from reach_server.access.budgets import Meter, counter_keys
+from reach_server.model.budget import UNLIMITED, Budget
 from reach_server.model.call import Caller
 from reach_server.model.clock import Clock
 from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
 from reach_server.model.limits import MAX_NAME_LENGTH, MAX_PATTERNS
-from reach_server.store.interface import Put, Refused, Store
+from reach_server.store.interface import Add, Put, Refused, Store
 
 _TOKEN = re.compile(r"rs_([0-9a-f]{24})_[0-9a-f]{48}")
 # Use is written down only this often, as a share of the idle timeout, so that most calls write nothing.
@@ -27,6 +29,8 @@ class Session(Struct, frozen=True):
     token_hash: str
     expire_time: float
     touch_time: float
+    start_time: float
+    budget: Budget
 
 
 class Terms(Struct, frozen=True):
@@ -36,6 +40,7 @@ class Terms(Struct, frozen=True):
     user_id: str = ""
     roles: Sequence[str] = ()
     patterns: Sequence[str] = ()
+    budget: Budget = UNLIMITED
 
 
 _encode = msgspec.json.Encoder().encode
@@ -54,7 +59,8 @@ class Sessions:
         roles = tuple(sorted(set(terms.roles or agent.roles)))
         caller = Caller(secrets.token_hex(12), agent_id, terms.user_id, roles, tuple(terms.patterns))
         token, now = _new_token(caller), self._clock()
-        session = Session(caller, agent.key_id, _hash(token), now + agent.token_ttl, now)
+        budget = agent.budget.budget().lowered_to(terms.budget)
+        session = Session(caller, agent.key_id, _hash(token), now + agent.token_ttl, now, now, budget)
         await self._save(session, agent, expect=None)
         return session, token
 
@@ -80,7 +86,12 @@ class Sessions:
 
     async def end(self, agents: Mapping[str, Agent], token: str) -> None:
         session, _ = await self._load(agents, token)
-        await self._store.commit(Put(_key(session.caller.session_id), None))
+        keys = _key(session.caller.session_id), *_counters(session)
+        await self._store.commit(*(Put(key, None) for key in keys))
+
+    def meter(self, session: Session, agent: Agent) -> Meter:
+        session_id = session.caller.session_id
+        return Meter(self._store, self._clock, session_id, session.budget, session.start_time, _ttl(agent))
 
     async def _load(self, agents: Mapping[str, Agent], token: str) -> tuple[Session, bytes]:
         if not (match := _TOKEN.fullmatch(token)):
@@ -99,9 +110,10 @@ class Sessions:
 
     async def _save(self, session: Session, agent: Agent, expect: bytes | None) -> bool:
         """False if someone else has just renewed, touched or ended it."""
-        ttl = agent.idle_timeout * (1 + _TOUCH)
+        save = Put(_key(session.caller.session_id), _encode(session), _ttl(agent), expect)
         try:
-            await self._store.commit(Put(_key(session.caller.session_id), _encode(session), ttl, expect))
+            # Its counters live as long as it does, or waiting would refill the budget.
+            await self._store.commit(save, *(Add(key, 0, _ttl(agent)) for key in _counters(session)))
         except Refused:
             return False
         return True
@@ -117,6 +129,16 @@ def _check(terms: Terms, agent: Agent) -> None:
     if len(terms.patterns) > MAX_PATTERNS or any(len(text) > MAX_NAME_LENGTH for text in terms.patterns):
         rule = f"must be at most {MAX_PATTERNS} patterns of at most {MAX_NAME_LENGTH} characters"
         raise invalid_arguments(Problem(("capabilities",), rule))
+    if negative := [name for name, limit in terms.budget.limits().items() if limit < 0]:
+        raise invalid_arguments(*(Problem(("budget", name), "cannot be negative") for name in negative))
+
+
+def _ttl(agent: Agent) -> float:
+    return agent.idle_timeout * (1 + _TOUCH)
+
+
+def _counters(session: Session) -> list[str]:
+    return list(counter_keys(session.caller.session_id, session.budget).values())
 
 
 def _key(session_id: str) -> str:

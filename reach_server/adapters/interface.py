@@ -21,8 +21,15 @@ class Dispatch(Struct):
     arguments: dict[str, Json]
     trace_id: str
     connect_timeout: float
+    write_id: str = ""
+    """The same for every attempt of one write. It goes to a provider that drops repeats."""
+    on_send: Callable[[], None] = lambda: None
     sent: bool = False
-    """The adapter sets this just before a byte can leave, so that a timeout knows what it cut short."""
+
+    def mark_sent(self) -> None:
+        """The adapter calls this just before a byte can leave. It raises if the attempt must not go."""
+        self.on_send()
+        self.sent = True
 
 
 class Reply(Struct, frozen=True):
@@ -42,6 +49,8 @@ class Adapter(ABC):
 
     provider_settings: ClassVar[type[Settings]]
     node_settings: ClassVar[type[Settings]]
+    drops_repeats = False
+    """The provider runs a write once, however many attempts carry its `write_id`."""
 
     @abstractmethod
     def __init__(self, settings: Any, clock: Clock) -> None: ...

@@ -2,10 +2,12 @@
 
 import click
 
-from reach_server.cli import agent, project, serve
+from reach_server.cli import agent, ledger, project, serve
 
 
-@click.group(commands=[project.init, project.check, serve.serve, agent.discover, agent.call, serve.demo])
+@click.group(
+    commands=[project.init, project.check, serve.serve, agent.discover, agent.call, ledger.ledger, serve.demo]
+)
 @click.version_option(package_name="reach-gateway")
 def main() -> None:
     """Reach: a gateway between AI agents and the systems that they call."""

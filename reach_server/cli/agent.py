@@ -3,13 +3,14 @@
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from reach_server.cli.options import config_option, echo_json, json_option, load_or_exit
+from reach_server.cli.options import address_option, config_option, connection, echo_json, fail, json_option
 
 if TYPE_CHECKING:
     from reach_client import Session
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 def _in_session(command: Callable[..., None]) -> Callable[..., None]:
     @config_option
-    @click.option("--address", help="The gateway's HOST:PORT.  [default: from the configuration]")
+    @address_option
     @click.option(
         "--agent", default="", help="The agent. Its key is $REACH_KEY, or else the configuration's."
     )
@@ -27,36 +28,14 @@ def _in_session(command: Callable[..., None]) -> Callable[..., None]:
     def run(file: Path, address: str | None, agent: str, user: str, **options: Any) -> None:
         from reach_client import ReachError, Session
 
-        address, key = _connection(file, address, agent)
+        address, key = connection(file, address, "agent", agent)
         try:
             with Session(address, key=key, agent_id=agent, user_id=user) as session:
                 command(session, **options)
         except ReachError as error:
-            if options["as_json"]:
-                echo_json({"error": {"message": str(error), **vars(error)}})
-            else:
-                click.echo(f"{error.reason or 'Error'}: {error}\nadvice: {error.advice}", err=True)
-            raise SystemExit(1) from None
+            fail(error, options["as_json"])
 
     return run
-
-
-def _connection(file: Path, address: str | None, agent: str) -> tuple[str, str]:
-    key = os.environ.get("REACH_KEY")
-    if key and (address or not file.exists()):
-        return address or "127.0.0.1:7400", key
-    config = load_or_exit(file, read_secrets=False, warn=False)
-    if not key:
-        agents = config.snapshot.agents
-        if agent not in agents and (agent or len(agents) != 1):
-            raise click.UsageError(
-                f"Choose an agent with --agent: {', '.join(agents) or f'{file} has none'}."
-            )
-        try:
-            key = agents[agent or next(iter(agents))].key.reveal()
-        except ValueError as error:
-            raise click.ClickException(f"no key for the agent: {error}") from None
-    return address or str(config.server.grpc), key
 
 
 @click.command()
@@ -79,14 +58,19 @@ def discover(session: "Session", as_json: bool) -> None:
 @click.command()
 @click.argument("capability")
 @click.argument("arguments", default="{}")
+@click.option("--idempotency-key", default="", help="Names a write. A new one repeats it on purpose.")
 @_in_session
-def call(session: "Session", capability: str, arguments: str, as_json: bool) -> None:
+def call(session: "Session", capability: str, arguments: str, idempotency_key: str, as_json: bool) -> None:
     """Invoke CAPABILITY with ARGUMENTS: a JSON object, or - to read one from standard input."""
     import msgspec
 
+    from reach_client import ReplayWarning
+
     try:
         text = sys.stdin.buffer.read() if arguments == "-" else os.fsencode(arguments)
-        result = session.invoke(capability, text.decode())
+        # The notice below says it already.
+        with warnings.catch_warnings(action="ignore", category=ReplayWarning):
+            result = session.invoke(capability, text.decode(), idempotency_key=idempotency_key)
     except UnicodeError:
         raise click.ClickException("the arguments are not UTF-8 text") from None
     output = msgspec.Raw(result.output_json)

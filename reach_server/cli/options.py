@@ -1,11 +1,13 @@
 """What several commands share."""
 
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NoReturn
 
 import click
 
 if TYPE_CHECKING:
+    from reach_client import ReachError
     from reach_server.config.load import Configuration
 
 config_option = click.option(
@@ -16,10 +18,13 @@ config_option = click.option(
     show_default=True,
     help="The configuration file.",
 )
+address_option = click.option("--address", help="The gateway's HOST:PORT.  [default: from the configuration]")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for a program.")
 
 
-def load_or_exit(file: Path, *, read_secrets: bool, warn: bool = True) -> "Configuration":
+def load_or_exit(
+    file: Path, *, read_secrets: bool, warn: bool = True, as_json: bool = False
+) -> "Configuration":
     from reach_server.config.load import load
     from reach_server.config.mistakes import ConfigError
 
@@ -27,10 +32,40 @@ def load_or_exit(file: Path, *, read_secrets: bool, warn: bool = True) -> "Confi
         config = load(file, read_secrets=read_secrets)
     except ConfigError as error:
         click.echo(error, err=True)
+        if as_json:
+            echo_json({"mistakes": [mistake._asdict() for mistake in error.mistakes]})
         raise SystemExit(1) from None
     for warning in config.warnings if warn else ():
         click.echo(warning, err=True)
     return config
+
+
+def connection(
+    file: Path, address: str | None, kind: Literal["agent", "operator"], name: str
+) -> tuple[str, str]:
+    """The gateway's address and the caller's key. The file is read only for what nothing else gives."""
+    key = os.environ.get("REACH_KEY" if kind == "agent" else "REACH_OPERATOR_KEY", "").strip()
+    if key and (address or not file.exists()):
+        return address or "127.0.0.1:7400", key
+    config = load_or_exit(file, read_secrets=False, warn=False)
+    if not key:
+        known = config.snapshot.agents if kind == "agent" else config.snapshot.operators
+        if name not in known and (name or len(known) != 1):
+            choices = ", ".join(known) or f"{file} has none under `{kind}s`"
+            raise click.UsageError(f"Choose an {kind} with --{kind}: {choices}.")
+        try:
+            key = known[name or next(iter(known))].key.reveal()
+        except ValueError as error:
+            raise click.ClickException(f"no key for the {kind}: {error}") from None
+    return address or str(config.server.grpc), key
+
+
+def fail(error: "ReachError", as_json: bool) -> NoReturn:
+    if as_json:
+        echo_json({"error": {"message": str(error), **vars(error)}})
+    else:
+        click.echo(f"{error.reason or 'Error'}: {error}\nadvice: {error.advice}", err=True)
+    raise SystemExit(1)
 
 
 def echo_json(value: object) -> None:

@@ -12,7 +12,7 @@ from reach_server.cli.options import config_option, echo_json, json_option, load
 @click.command()
 @config_option
 def init(file: Path) -> None:
-    """Write a starting configuration, and a key for its agent."""
+    """Write a starting configuration, and keys for its agent and its operator."""
     if file.exists():
         raise click.ClickException(f"{file} exists already, and was left as it is.")
     keys = file.parent / "keys"
@@ -21,9 +21,10 @@ def init(file: Path) -> None:
         if not keys.exists():
             keys.mkdir(mode=0o700)
             (keys / ".gitignore").write_text("*\n")
-        if not (key := keys / "my-agent.key").exists():
-            key.touch(mode=0o600)
-            key.write_text(secrets.token_urlsafe(32) + "\n")
+        for key in (keys / "my-agent.key", keys / "admin.key"):
+            if not key.exists():
+                key.touch(mode=0o600)
+                key.write_text(secrets.token_urlsafe(32) + "\n")
         file.write_bytes(resources.files(__package__).joinpath("starter.yaml").read_bytes())
     except OSError as error:
         raise click.ClickException(f"cannot write {error.filename}: {error.strerror}") from None
@@ -35,7 +36,7 @@ def init(file: Path) -> None:
 @json_option
 def check(file: Path, as_json: bool) -> None:
     """Validate a configuration, without serving it or reading its secrets."""
-    snapshot = load_or_exit(file, read_secrets=False).snapshot
+    snapshot = load_or_exit(file, read_secrets=False, as_json=as_json).snapshot
     if as_json:
         echo_json({"capabilities": list(snapshot.capabilities), "skipped": []})
     else:

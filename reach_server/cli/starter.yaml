@@ -7,6 +7,10 @@ agents:
   my-agent:
     key: {file: keys/my-agent.key}      # or {env: MY_AGENT_KEY}
     roles: [reader]
+    budget: {calls: 20, provider_time: 60s, result_tokens: 40000}     # for each session
+
+operators:
+  admin: {key: {file: keys/admin.key}}  # for `reach ledger`. Give each person their own.
 
 roles:
   reader:

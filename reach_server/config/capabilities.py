@@ -27,10 +27,12 @@ class CapabilityCompiler:
     zone: str
 
     def compile(self, name: str, data: Json) -> Capability | None:
-        path = "capabilities", name
+        path, mistakes_before = ("capabilities", name), len(self.report.mistakes)
         settings = self.report.validate(CapabilitySettings, data, path, self.scope)
         if not isinstance(data, dict):
             return None
+        for at, message in settings.misfits() if settings else ():
+            self.report.add((*path, *at), message)
         bound = list(data["bind"]) if isinstance(data.get("bind"), dict) else []
         contract = self._input_contract(self._schema(data, "input", path), bound, path)
         output_schema = self._schema(data, "output", path)
@@ -40,7 +42,9 @@ class CapabilityCompiler:
             {**self.scope.names, "argument": declared} if contract and contract.declared else self.scope.names
         )
         entries = list(self._node_settings(data.get("nodes"), path, replace(self.scope, names=names)))
-        if self.report.mistakes or not settings or not contract:
+        providers = (self.providers[provider] for provider, _ in entries)
+        sound = len(self.report.mistakes) == mistakes_before and all(one and one.adapter for one in providers)
+        if not sound or not entries or not settings or not contract:
             return None
         nodes = tuple(self._node(name, settings, entry, provider, declared) for provider, entry in entries)
         return Capability(
@@ -53,6 +57,11 @@ class CapabilityCompiler:
             bind=settings.bind,
             mask=frozenset(settings.mask),
             timeout=max(node.timeout for node in nodes),
+            retries=settings.retries,
+            dedupe_on=settings.dedupe_on,
+            dedupe_window=settings.dedupe_window,
+            verify=settings.verify,
+            fallbacks=settings.fallback,
             nodes=nodes,
         )
 
@@ -116,10 +125,16 @@ class CapabilityCompiler:
             provider=provider,
             group=settings.group,
             send=compiled.adapter.route(entry, declared),
+            drops_repeats=compiled.adapter.drops_repeats,
             priority=entry.priority,
             max_concurrency=settings.max_concurrency,
+            max_queue=settings.max_queue,
+            rate=settings.rate_limit,
+            rate_bucket=settings.rate_bucket or provider,
+            breaker=capability.breaker or settings.breaker,
             in_other_zone=bool(self.zone) and settings.zone != self.zone,
             watched=bool(settings.heartbeat or settings.health),
             timeout=capability.timeout or settings.timeout,
             connect_timeout=capability.connect_timeout or settings.connect_timeout,
+            attempt_timeout=capability.attempt_timeout or settings.attempt_timeout,
         )

@@ -2,15 +2,30 @@
 
 import ipaddress
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from reach_server.expressions.cel import ExpressionSetting
 from reach_server.expressions.fields import AnyField
+from reach_server.ledger.claim import DEFAULT_WINDOW, DedupeWindow
 from reach_server.model.call import Effect
-from reach_server.model.settings import Duration, LowerCase, Name, Settings, Text, compiled, name_of
+from reach_server.model.settings import (
+    Duration,
+    LowerCase,
+    Name,
+    RateLimit,
+    Settings,
+    Text,
+    compiled,
+    name_of,
+    parse_duration,
+)
+from reach_server.model.values import Path
+from reach_server.pipeline.settings import CacheFallback, Fallback, Verify
 from reach_server.registry.liveness import HealthCheck, Heartbeat
+from reach_server.routing.breaker import BreakerSettings
 
 Section = Annotated[dict[Name, Any], BeforeValidator(lambda value: {} if value is None else value)]
 
@@ -18,6 +33,7 @@ Section = Annotated[dict[Name, Any], BeforeValidator(lambda value: {} if value i
 class FileSettings(Settings):
     server: Any = None
     agents: Section = Field(default_factory=dict)
+    operators: Section = Field(default_factory=dict)
     roles: Section = Field(default_factory=dict)
     providers: Section = Field(default_factory=dict)
     capabilities: Section = Field(default_factory=dict)
@@ -57,6 +73,8 @@ class ServerSettings(Settings):
     state: Annotated[Text, AfterValidator(_folder)] = ".reach"
     zone: Text = ""
     allow_plaintext: bool = False
+    max_calls: Annotated[int, Field(gt=0)] = 10_000
+    key_retention: Duration = 24 * 3600
 
     @model_validator(mode="after")
     def _stay_on_loopback(self) -> Self:
@@ -77,14 +95,21 @@ class ProviderSettings(Settings):
     zone: Text = ""
     timeout: Duration = 10
     connect_timeout: Duration = 1
+    attempt_timeout: Duration | None = None
     max_concurrency: Annotated[int, Field(gt=0)] = 256
+    max_queue: Annotated[int, Field(ge=0)] = 1000
+    rate_limit: RateLimit | None = None
+    rate_bucket: Name | None = None
+    breaker: BreakerSettings = BreakerSettings()
     heartbeat: Heartbeat | None = None
     health: HealthCheck | None = None
 
     @model_validator(mode="after")
-    def _one_sign_of_life(self) -> Self:
+    def _check_pairs(self) -> Self:
         if self.heartbeat and self.health:
             raise ValueError("`health` is for a provider that cannot send a `heartbeat`. Keep one")
+        if self.rate_bucket and not self.rate_limit:
+            raise ValueError("a `rate_bucket` needs its `rate_limit`")
         return self
 
 
@@ -95,6 +120,13 @@ class NodeSettings(Settings):
     priority: Annotated[int, Field(gt=0)] = 1
 
 
+def _window(text: str) -> DedupeWindow:
+    try:
+        return "session" if text.lower() == "session" else parse_duration(text)
+    except ValueError as error:
+        raise ValueError(f"{error}; or `session`") from None
+
+
 class CapabilitySettings(Settings):
     version: Text = ""
     description: Text = ""
@@ -102,6 +134,9 @@ class CapabilitySettings(Settings):
     mode: Annotated[Literal["unary"], LowerCase] = "unary"
     timeout: Duration | None = None
     connect_timeout: Duration | None = None
+    attempt_timeout: Duration | None = None
+    retries: Annotated[int, Field(ge=0, le=10)] = 2
+    breaker: BreakerSettings | None = None
     input: dict[str, Any] | None = None
     input_schema: Any = None
     output: dict[str, Any] | None = None
@@ -109,4 +144,19 @@ class CapabilitySettings(Settings):
     strict: bool = False
     bind: dict[str, ExpressionSetting] = Field(default_factory=dict)
     mask: tuple[AnyField, ...] = ()
+    dedupe_on: Annotated[tuple[Text, ...], Field(min_length=1)] | None = None
+    dedupe_window: Annotated[DedupeWindow, compiled(_window)] = DEFAULT_WINDOW
+    verify: Verify | None = None
+    fallback: tuple[Fallback, ...] = ()
     nodes: Annotated[list[Any], Field(min_length=1)]
+
+    def misfits(self) -> Iterator[tuple[Path, str]]:
+        """The keys that make no sense for this effect."""
+        if self.effect is not Effect.WRITE:
+            for key in sorted(self.model_fields_set & {"dedupe_on", "dedupe_window", "verify"}):
+                yield (key,), f"this is for the effect write. One that is {self.effect} is safe to repeat"
+        for index, fallback in enumerate(self.fallback if self.effect is not Effect.READ else ()):
+            if isinstance(fallback, CacheFallback):
+                yield ("fallback", index, "cache"), "only a read can be answered from a cache"
+            if fallback.after:
+                yield ("fallback", index, "after"), "only a read can fall back while it is still running"

@@ -33,6 +33,10 @@ class Expression:
             cause = re.sub(r"^.*?<input>:\d+:\d+: | \(in container.*", "", str(error).splitlines()[0])
             raise ValueError(f"not valid CEL: {cause}. It can use {', '.join(self._variables)}") from None
 
+    @property
+    def varies_by_session(self) -> bool:
+        return re.search(r"\bsession\s*\.\s*id\b", self.source) is not None
+
     def evaluate(self, caller: Caller, **variables: Json) -> Json:
         """`None` if it has no value: a missing key, a wrong type, too many steps."""
         variables |= {
@@ -62,6 +66,12 @@ class Condition(Expression):
         return self.evaluate(caller, **variables) is True
 
 
+class CheckCondition(Condition):
+    """A rule on the answer of another capability."""
+
+    _variables = _SESSION | {"args": _OBJECT, "check": cel.Type.DYN}
+
+
 def _for_cel(value: Json) -> Json:
     match value:
         case dict():
@@ -80,3 +90,4 @@ def _for_cel(value: Json) -> Json:
 
 ExpressionSetting = Annotated[Expression, compiled(Expression)]
 ConditionSetting = Annotated[Condition, compiled(Condition)]
+CheckConditionSetting = Annotated[CheckCondition, compiled(CheckCondition)]

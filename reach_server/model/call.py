@@ -2,11 +2,13 @@
 
 import secrets
 from enum import StrEnum
+from typing import Literal
 
 from msgspec import Struct, field
 
+from reach_server.model.budget import Budget
 from reach_server.model.errors import Delivery, ReachError
-from reach_server.model.values import Json, Path
+from reach_server.model.values import Fields, Json, Path
 
 
 class Effect(StrEnum):
@@ -28,6 +30,9 @@ class Caller(Struct, frozen=True):
 class NoticeKind(StrEnum):
     REPAIRED = "repaired"
     CONTRACT_MISMATCH = "contract_mismatch"
+    REPLAYED = "replayed"
+    DEGRADED = "degraded"
+    CONFIRMED = "confirmed"
 
 
 class Notice(Struct, frozen=True):
@@ -52,18 +57,29 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 class Attempt(Struct, omit_defaults=True):
     provider: str
     seconds: float = 0
+    sent: bool = False
     failure: Failure | None = None
     evidence: Json = None
     """The output that broke the contract."""
 
 
-class Outcome(Struct, frozen=True):
+class Degradation(Struct, frozen=True, omit_defaults=True):
+    source: Literal["cache", "capability"]
+    capability: str
+    age: float | None = None
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
     """A provider's answer, whole: what a reader may not see is taken out as it is read."""
 
     output: Json
     provider: str
     group: str
-    mismatches: tuple[Notice, ...] = ()
+    notices: tuple[Notice, ...] = ()
+    degraded: Degradation | None = None
+
+
+Purpose = Literal["", "check", "verify", "fallback"]
 
 
 class Call(Struct):
@@ -74,21 +90,64 @@ class Call(Struct):
     route: tuple[str, ...] = ()
     """The group and provider that the caller narrowed the call to, as far as it did."""
     deadline: float | None = None
+    key: str = ""
+    """The caller's idempotency key."""
+    parent_id: str = ""
+    purpose: Purpose = ""
+    """Why the gateway made this call, on behalf of its parent."""
     caller: Caller | None = None
+    mask: Fields = frozenset()
     received: Json = None
     arguments: Json = None
     """Repaired, checked and bound."""
     repairs: list[Notice] = field(default_factory=list)
+    repeats: str = ""
+    """The earlier call that claimed this write."""
     attempts: list[Attempt] = field(default_factory=list)
+    children: list["Call"] = field(default_factory=list)
+    abandoned: bool = False
     outcome: Outcome | None = None
     failure: Failure | None = None
 
     @classmethod
-    def begin(cls, target: str, now: float, *, trace_id: str = "", deadline: float | None = None) -> "Call":
+    def begin(
+        cls, target: str, now: float, *, trace_id: str = "", deadline: float | None = None, key: str = ""
+    ) -> "Call":
         """`target` is `NAME` or `reach://NAME[/GROUP[/PROVIDER]]`."""
         name, *route = target[8:].rstrip("/").split("/", 3) if target.startswith("reach://") else [target]
         fresh = secrets.token_hex(12 + 16)
-        return cls(fresh[:24], trace_id or fresh[24:], now, name, tuple(route), deadline)
+        return cls(fresh[:24], trace_id or fresh[24:], now, name, tuple(route), deadline, key)
+
+    def child(self, purpose: Purpose, capability: str, now: float, mask: Fields) -> "Call":
+        child = Call.begin(capability, now, trace_id=self.trace_id, deadline=self.deadline)
+        child.parent_id, child.purpose, child.caller = self.id, purpose, self.caller
+        child.mask, child.abandoned = mask, self.abandoned
+        self.children.append(child)
+        return child
+
+    def abandon(self) -> None:
+        """The caller has gone. What has not been sent by now never will be."""
+        self.abandoned = True
+        for child in self.children:
+            child.abandon()
+
+    @property
+    def may_have_run(self) -> bool:
+        """Something was sent, and the provider has not said that it did nothing."""
+        return any(
+            attempt.sent and (not attempt.failure or attempt.failure.delivery is Delivery.UNKNOWN)
+            for attempt in self.own_attempts
+        )
+
+    @property
+    def own_attempts(self) -> list[Attempt]:
+        """With those of its fallbacks, but not those of the reads that the gateway made about it."""
+        fallbacks = (child for child in self.children if child.purpose == "fallback")
+        return self.attempts + [attempt for child in fallbacks for attempt in child.attempts]
+
+    @property
+    def provider_time(self) -> float:
+        return sum(one.seconds for one in self.attempts) + sum(child.provider_time for child in self.children)
 
 
 class Result(Struct, frozen=True):
@@ -98,3 +157,6 @@ class Result(Struct, frozen=True):
     provider: str
     attempts: int
     notices: list[Notice]
+    replayed: bool
+    degraded: Degradation | None
+    remaining: Budget

@@ -4,6 +4,7 @@ import logging
 import traceback
 from collections.abc import Sequence
 from enum import Enum, StrEnum, auto
+from typing import Literal
 
 from msgspec import Struct
 
@@ -60,6 +61,12 @@ class Reason(Enum):
         self.advice = advice
 
 
+UNAVAILABILITY = frozenset(
+    {Reason.NO_HEALTHY_NODE, Reason.PROVIDER_FAILED, Reason.TIMEOUT, Reason.RATE_LIMITED, Reason.OVERLOADED}
+)
+"""These say that no answer came. Every other reason is an answer, which asking elsewhere would not change."""
+
+
 class Problem(Struct, frozen=True):
     """One thing wrong at one place. The message never quotes the value, which may be masked."""
 
@@ -90,6 +97,8 @@ class ReachError(Exception):
         self.problems = problems
         self.retry_after = retry_after
         self.detail = detail
+        self.credential: Literal["stale", "wrong"] | None = None
+        """Set if the provider refused its credential: "stale" if the next attempt will carry a fresh one."""
 
 
 def invalid_arguments(*problems: Problem) -> ReachError:

@@ -96,7 +96,7 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SPAN = rf"(\d+(?:\.\d+)?)? *({'|'.join(_UNITS)})"
 
 
-def _parse_duration(text: str) -> float:
+def parse_duration(text: str) -> float:
     match = re.fullmatch(_SPAN, text.strip().lower())
     if not match or not match[1] or not float(match[1]):
         raise ValueError("expected a duration above zero, with a unit: 250ms, 5s, 10m, 2h or 1d")
@@ -107,7 +107,7 @@ def _parse_duration(text: str) -> float:
 class Rate:
     count: int
     seconds: float
-    text: str
+    text: str = field(compare=False)
 
     @classmethod
     def parse(cls, text: str) -> "Rate":
@@ -125,7 +125,7 @@ def _name(text: str) -> str:
 
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[Text, AfterValidator(_name)]
-Duration = Annotated[float, compiled(_parse_duration)]
+Duration = Annotated[float, compiled(parse_duration)]
 RateLimit = Annotated[Rate, compiled(Rate.parse)]
 LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 UpperCase = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)

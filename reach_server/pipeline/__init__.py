@@ -1,1 +1,1 @@
-"""The order of a call. Start at `gateway.py`."""
+"""The order of a call. Start at `calls.py`."""

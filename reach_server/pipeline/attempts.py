@@ -1,87 +1,206 @@
-"""The only retry loop: pick a node, send, check the output, and on failure try elsewhere or stop."""
+"""The only retry loop. `retry_table.py` says what may follow a failure; this finds a node and a time."""
 
 import asyncio
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from random import Random
 
-from reach_server.adapters.interface import Dispatch, Reply
-from reach_server.model.call import Attempt, Call, Effect, Failure, Notice, NoticeKind, Outcome
+from reach_server.model.call import Effect, Outcome
 from reach_server.model.clock import Clock
-from reach_server.model.errors import Delivery, Problem, ReachError, Reason
-from reach_server.pipeline.snapshot import Capability, Node
+from reach_server.model.errors import UNAVAILABILITY, Delivery, ReachError, Reason
+from reach_server.pipeline.attempt import attempt
+from reach_server.pipeline.errand import Errand
+from reach_server.pipeline.hedge import Hedge
+from reach_server.pipeline.retry_table import Move, next_move
+from reach_server.pipeline.snapshot import Node
 from reach_server.registry.liveness import Liveness
+from reach_server.routing.permits import Permit, Permits
+from reach_server.routing.retry_budget import RetryBudget
 from reach_server.routing.router import Router
 
+_NO_ANSWER = UNAVAILABILITY | {Reason.CONTRACT_VIOLATION, Reason.OUTCOME_UNKNOWN, Reason.CANCELLED}
 _MAX_NODES = 3
-_NODE_FAULTS = {Reason.PROVIDER_FAILED, Reason.TIMEOUT, Reason.OUTCOME_UNKNOWN, Reason.CONTRACT_VIOLATION}
+_FIRST_BACKOFF, _LONGEST_BACKOFF, _JITTER = 0.2, 5.0, 0.25
+_LAST_TENTH = 0.1
+"""The share of a call's time that is kept for an attempt: no wait runs into it."""
 
 
+@dataclass
 class Attempts:
-    def __init__(self, router: Router, liveness: Liveness, clock: Clock) -> None:
-        self._router = router
-        self._liveness = liveness
-        self._clock = clock
+    """What all calls share."""
 
-    async def run(self, call: Call, capability: Capability, nodes: list[Node]) -> Outcome:
-        deadline = min(self._clock() + capability.timeout, call.deadline or float("inf"))
-        down = await self._liveness.down({node.provider for node in nodes if node.watched})
-        nodes = [node for node in nodes if node.provider not in down]
-        error = ReachError(Reason.NO_HEALTHY_NODE, f"No provider of {capability.name} is available now.")
-        while nodes and len(call.attempts) < _MAX_NODES:
-            node = self._router.pick(capability.name, nodes, may_sample=not call.attempts)
-            nodes.remove(node)
-            try:
-                return await self._attempt(
-                    call, capability, node, min(node.timeout, deadline - self._clock())
-                )
-            except ReachError as failed:
-                error = failed
-            may_repeat = capability.effect is Effect.READ or error.delivery is Delivery.NOT_SENT
-            if not may_repeat or error.reason not in _NODE_FAULTS or self._clock() >= deadline:
-                break
-        if capability.effect is Effect.WRITE and error.delivery is Delivery.UNKNOWN:
-            message = f"{error.message} The write may have happened: verify before you repeat it."
-            raise ReachError(Reason.OUTCOME_UNKNOWN, message, delivery=Delivery.UNKNOWN, detail=error.detail)
-        raise error
+    router: Router
+    permits: Permits
+    liveness: Liveness
+    clock: Clock
+    random: Random
+    retry_budgets: dict[str, RetryBudget] = field(default_factory=dict)
 
-    async def _attempt(self, call: Call, capability: Capability, node: Node, timeout: float) -> Outcome:
-        attempt, began, good = Attempt(node.provider), self._clock(), None
-        call.attempts.append(attempt)
-        self._router.begin(node)
+    async def run(self, errand: Errand) -> Outcome:
+        name = errand.capability.name
+        if name not in self.retry_budgets:
+            self.retry_budgets[name] = RetryBudget(self.clock)
+        self.retry_budgets[name].count_call()
         try:
-            reply = await _send(node, Dispatch(call.arguments, call.trace_id, node.connect_timeout), timeout)
-            outcome, good = _check(reply, capability, node, attempt), True
-            return outcome
+            return await _Loop(self, errand).run()
         except ReachError as error:
-            attempt.failure = Failure.of(error)
-            good = False if error.reason in _NODE_FAULTS else None
-            raise
+            if error.reason is not Reason.OUTCOME_UNKNOWN or errand.capability.effect is Effect.WRITE:
+                raise
+            # What is safe to repeat leaves nothing to verify.
+            raise ReachError(Reason.PROVIDER_FAILED, error.message, delivery=error.delivery) from None
+
+    async def likely_node(self, errand: Errand) -> Node:
+        """For a claim to name, so that it rarely has to be synced again before the write is sent."""
+        return next(
+            self.router.ranked(errand.capability.name, await self.usable(errand.nodes) or errand.nodes)
+        )
+
+    async def usable(self, nodes: list[Node]) -> list[Node]:
+        down = await self.liveness.down({node.provider for node in nodes if node.watched})
+        return [node for node in nodes if node.provider not in down and not self.permits.breaker(node).wait()]
+
+
+class _Loop:
+    """The attempts of one call. When one is overdue, `run` goes on beside it, and the earlier answer wins."""
+
+    def __init__(self, shared: Attempts, errand: Errand) -> None:
+        self._shared, self._errand, self._clock = shared, errand, shared.clock
+        self._call, self._capability = errand.call, errand.capability
+        self._is_write = errand.capability.effect is Effect.WRITE
+        self._began = self._clock()
+        self._untried: list[Node] = []
+        self._spurned: list[Node] = []
+        self._retries = self._backoffs = self._running = 0
+        self._refreshed = False
+
+    async def run(self, overdue: Node | None = None) -> Outcome:
+        permit = await (self._retry(overdue, _slow(), waited=True) if overdue else self._first())
+        while True:
+            try:
+                return await self._try(permit)
+            except ReachError as error:
+                permit = await self._retry(permit.node, error)
+
+    async def _first(self) -> Permit[Node]:
+        if not (nodes := await self._shared.usable(self._errand.nodes)):
+            waits = [
+                wait for node in self._errand.nodes if (wait := self._shared.permits.breaker(node).wait())
+            ]
+            message = f"No provider of {self._capability.name} is available now."
+            raise ReachError(Reason.NO_HEALTHY_NODE, message, retry_after=min(waits, default=None))
+        # A write that fails on a node known to be bad costs someone a verification, so none is a sample.
+        ranked = self._shared.router.ranked(self._capability.name, nodes, may_sample=not self._is_write)
+        if hold := self._errand.hold:
+            ranked = chain((node for node in nodes if node.provider == hold.claim.provider), ranked)
+        self._untried = nodes
+        return await self._shared.permits.take(ranked, self._last_start())
+
+    async def _retry(self, node: Node, error: ReachError, *, waited: bool = False) -> Permit[Node]:
+        """The permit for the next attempt. Raises `error` if there is to be none."""
+        if error.reason is Reason.RATE_LIMITED:
+            self._shared.permits.pause(node, error.retry_after)
+        in_doubt = self._running > 0 or self._call.may_have_run
+        move = next_move(error, self._capability.effect, in_doubt=in_doubt, drops_repeats=node.drops_repeats)
+        nodes, wait = await self._where(move, node), 0.0
+        moves_on = bool(nodes) and nodes[0] in self._untried
+        if move is not Move.REFRESH and not moves_on and not waited:
+            wait = max(self._backoff(), error.retry_after or 0)
+        if not nodes or self._clock() + wait >= (self._deadline() if waited else self._last_start()):
+            raise error
+        if not self._draw(move, unsent=moves_on and error.delivery is Delivery.NOT_SENT):
+            raise error
+        if wait:
+            await asyncio.sleep(wait)
+        try:
+            ranked = self._shared.router.ranked(self._capability.name, nodes)
+            return await self._shared.permits.take(ranked, self._last_start())
+        except ReachError:
+            raise error from None
+
+    async def _where(self, move: Move, node: Node) -> list[Node]:
+        usable = self._shared.usable
+        match move:
+            case Move.STOP:
+                return []
+            case Move.REFRESH | Move.HERE:
+                return await usable([node])
+            case Move.ELSEWHERE:
+                self._spurned.append(node)
+        return await usable(self._untried) or await usable(
+            [one for one in self._errand.nodes if one not in self._spurned]
+        )
+
+    def _draw(self, move: Move, *, unsent: bool) -> bool:
+        """Takes one more attempt from what is allowed. Leaving a node that got nothing adds no load."""
+        if move is Move.REFRESH:
+            allowed, self._refreshed = not self._refreshed, True
+            return allowed
+        if self._retries >= max(self._capability.retries, _MAX_NODES - 1 if unsent else 0):
+            return False
+        if allowed := unsent or self._shared.retry_budgets[self._capability.name].take():
+            self._retries += 1
+        return allowed
+
+    def _backoff(self) -> float:
+        self._backoffs += 1
+        wait: float = min(_FIRST_BACKOFF * 2 ** (self._backoffs - 1), _LONGEST_BACKOFF)
+        return wait * self._shared.random.uniform(1 - _JITTER, 1 + _JITTER)
+
+    async def _try(self, permit: Permit[Node]) -> Outcome:
+        node = permit.node
+        if node in self._untried:
+            self._untried.remove(node)
+        if self._errand.hold:
+            try:
+                await self._errand.hold.before_sending(node.provider, node.group)
+            except BaseException:
+                permit.give_back()
+                raise
+        usual = self._shared.router.usual_seconds(node, self._errand.nodes)
+        timeout = min(node.timeout, self._deadline(sent=True) - self._clock())
+        overdue = node.attempt_timeout or _patience(node.timeout, usual)
+        first = self._attempt(permit, timeout, overdue)
+        if self._retries >= self._capability.retries or (self._is_write and not node.drops_repeats):
+            return await first
+        left = self._deadline(sent=True) - self._clock()
+        # With nowhere else to go, a slow answer is likelier than a lost one, so the retry comes last.
+        patience = (
+            _patience(left, usual) if self._untried and not self._is_write else left * (1 - _LAST_TENTH)
+        )
+        return await Hedge(partial(self.run, node), self._is_answer).around(
+            first, node.attempt_timeout or patience
+        )
+
+    async def _attempt(self, permit: Permit[Node], timeout: float, overdue: float) -> Outcome:
+        self._running += 1
+        try:
+            return await attempt(self._errand, permit, timeout, overdue, self._shared.router, self._clock)
         finally:
-            attempt.seconds = self._clock() - began
-            self._router.end(node, attempt.seconds, good)
+            self._running -= 1
+
+    def _is_answer(self, error: ReachError) -> bool:
+        """While one attempt of a write is out, another's refusal may only mean "already in progress"."""
+        return not self._is_write and error.reason not in _NO_ANSWER
+
+    def _deadline(self, *, sent: bool = False) -> float:
+        """A write that is sent is seen through, however soon its caller gives up."""
+        own = self._began + self._capability.timeout
+        if self._call.deadline is None:
+            return own
+        seen_through = self._capability.effect is not Effect.READ and (sent or self._call.may_have_run)
+        return own if seen_through else min(own, self._call.deadline)
+
+    def _last_start(self) -> float:
+        deadline = self._deadline()
+        return deadline - (deadline - self._began) * _LAST_TENTH
 
 
-async def _send(node: Node, dispatch: Dispatch, timeout: float) -> Reply:
-    try:
-        async with asyncio.timeout(timeout):
-            return await node.send(dispatch)
-    except TimeoutError:
-        delivery = Delivery.UNKNOWN if dispatch.sent else Delivery.NOT_SENT
-        message = f"The provider did not answer within {timeout:.3g} s."
-        raise ReachError(Reason.TIMEOUT, message, delivery=delivery) from None
+def _slow() -> ReachError:
+    return ReachError(Reason.TIMEOUT, "The provider is slow to answer.", delivery=Delivery.UNKNOWN)
 
 
-def _check(reply: Reply, capability: Capability, node: Node, attempt: Attempt) -> Outcome:
-    output = capability.output.conform(reply.value, xml=reply.xml, selected=reply.selected)
-    mismatches, broken = (
-        ([Problem((), reply.unmapped)], True) if reply.unmapped else capability.output.check(output)
-    )
-    # A write that has happened must never look like a failure, which would invite a repeat.
-    if broken and capability.effect is Effect.READ:
-        attempt.evidence = output
-        message = f"The provider's output broke the contract: {'; '.join(map(str, mismatches))}."
-        raise ReachError(Reason.CONTRACT_VIOLATION, message, delivery=Delivery.UNKNOWN)
-    lead = "The write happened, so do not repeat it, but its output" if broken else "The output"
-    notices = tuple(
-        Notice(NoticeKind.CONTRACT_MISMATCH, problem.path, f"{lead} differs from its schema: {problem}.")
-        for problem in mismatches
-    )
-    return Outcome(output, node.provider, node.group, notices)
+def _patience(seconds: float, usual: float | None) -> float:
+    """How long an attempt has to itself, out of `seconds`."""
+    third = seconds / 3
+    return third if usual is None else min(max(4 * usual, min(third, 1)), seconds * (1 - _LAST_TENTH))

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from reach_server.model.call import Caller
+from reach_server.pipeline.attempts import Attempts
 from reach_server.pipeline.snapshot import Capability, Node, Snapshot
-from reach_server.registry.liveness import Liveness
 
 _DEFAULT_PAGE, _MAX_PAGE = 100, 1000
 # In characters. Even at four bytes each, a page fits the 4 MiB that a gRPC client takes by default.
@@ -23,7 +23,7 @@ class Page(NamedTuple):
     more: bool
 
 
-async def discover(snapshot: Snapshot, liveness: Liveness, caller: Caller, after: str, count: int) -> Page:
+async def discover(snapshot: Snapshot, attempts: Attempts, caller: Caller, after: str, count: int) -> Page:
     count = min(count, _MAX_PAGE) if count > 0 else _DEFAULT_PAGE
     found: list[tuple[Capability, str, list[str], list[Node]]] = []
     size, more = 0, False
@@ -33,9 +33,9 @@ async def discover(snapshot: Snapshot, liveness: Liveness, caller: Caller, after
         if more := len(found) == count or (bool(found) and size > _MAX_PAGE_SIZE):
             break
         found.append((capability, output, sorted(rights.groups), capability.nodes_for(rights)))
-    down = await liveness.down({node.provider for *_, nodes in found for node in nodes if node.watched})
+    usable = set(await attempts.usable([node for *_, nodes in found for node in nodes]))
     listings = [
-        Listing(capability, output, groups, any(node.provider not in down for node in nodes))
+        Listing(capability, output, groups, not usable.isdisjoint(nodes))
         for capability, output, groups, nodes in found
     ]
     return Page(listings, more)

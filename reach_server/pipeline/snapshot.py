@@ -5,17 +5,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from reach_server.access.agents import Agent
+from reach_server.access.agents import Agent, Operator
 from reach_server.access.rights import Policy, Rights
 from reach_server.adapters.interface import Adapter, Route
 from reach_server.contracts.input import InputContract
 from reach_server.contracts.output import OutputContract
 from reach_server.expressions.cel import Expression
-from reach_server.expressions.fields import Fields
+from reach_server.ledger.claim import DedupeWindow
 from reach_server.model.call import Caller, Effect
 from reach_server.model.errors import ReachError, Reason
-from reach_server.model.values import shorten
+from reach_server.model.values import Fields, shorten
+from reach_server.pipeline.settings import Fallback, Verify
 from reach_server.registry.liveness import HealthCheck, Heartbeat
+from reach_server.routing.target import Target
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,20 +29,17 @@ class Provider:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Node:
+class Node(Target):
     """One provider's way of serving one capability."""
 
-    id: str
-    provider: str
     group: str
     send: Route
-    priority: int
-    max_concurrency: int
-    in_other_zone: bool
+    drops_repeats: bool
     watched: bool
     """Its provider has a heartbeat or a health check."""
     timeout: float
     connect_timeout: float
+    attempt_timeout: float | None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,6 +53,11 @@ class Capability:
     bind: Mapping[str, Expression]
     mask: Fields
     timeout: float
+    retries: int
+    dedupe_on: tuple[str, ...] | None
+    dedupe_window: DedupeWindow
+    verify: Verify | None
+    fallbacks: tuple[Fallback, ...]
     nodes: tuple[Node, ...]
 
     def nodes_for(self, rights: Rights, route: tuple[str, ...] = ()) -> list[Node]:
@@ -67,6 +71,7 @@ class Capability:
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     agents: Mapping[str, Agent]
+    operators: Mapping[str, Operator]
     policy: Policy
     providers: Mapping[str, Provider]
     capabilities: Mapping[str, Capability]

@@ -1,11 +1,12 @@
 """Scores the nodes, and spreads calls over the good ones: always picking the best would swamp it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from random import Random
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from reach_server.model.clock import Clock
+from reach_server.routing.target import Target
 from reach_server.routing.window import Window
 
 _GOOD = 0.5
@@ -15,21 +16,7 @@ _OTHER_ZONE = 0.4
 _LATENCY_NOISE = 0.025
 """Added to every latency, so that 1 ms against 3 ms counts for little."""
 
-
-class Candidate(Protocol):
-    @property
-    def id(self) -> str: ...
-    @property
-    def provider(self) -> str: ...
-    @property
-    def priority(self) -> int: ...
-    @property
-    def max_concurrency(self) -> int: ...
-    @property
-    def in_other_zone(self) -> bool: ...
-
-
-C = TypeVar("C", bound=Candidate)
+T = TypeVar("T", bound=Target)
 
 
 class Router:
@@ -40,9 +27,30 @@ class Router:
         self._in_flight: Counter[str] = Counter()
         self._picks: Counter[str] = Counter()
 
-    def pick(self, capability: str, nodes: Sequence[C], *, may_sample: bool) -> C:
-        if len(nodes) == 1:
-            return nodes[0]
+    def ranked(self, capability: str, nodes: Sequence[T], *, may_sample: bool = False) -> Iterator[T]:
+        """Each pick is made only when it is asked for."""
+        while len(nodes) > 1:
+            yield (picked := self._pick(capability, nodes, may_sample))
+            nodes, may_sample = [node for node in nodes if node is not picked], False
+        yield from nodes
+
+    def begin(self, node: Target) -> None:
+        self._in_flight[node.provider] += 1
+        self._windows[node.id].begin(self._clock())
+
+    def end(self, node: Target, seconds: float, good: bool | None) -> None:
+        """`good` is `None` for an attempt that says nothing about the node."""
+        self._in_flight[node.provider] -= 1
+        self._windows[node.id].end(self._clock(), good, seconds)
+
+    def usual_seconds(self, node: Target, peers: Sequence[Target]) -> float | None:
+        """How long an answer from this node takes, going by its peers if it has given none lately."""
+        if (own := self._windows[node.id].latency) is not None:
+            return own
+        known = (self._windows[peer.id].latency for peer in peers)
+        return max((latency for latency in known if latency is not None), default=None)
+
+    def _pick(self, capability: str, nodes: Sequence[T], may_sample: bool) -> T:
         scores = self._scores(nodes)
         bar = max(scores) * _GOOD
         if may_sample and (bad := [node for node, score in zip(nodes, scores, strict=True) if score < bar]):
@@ -51,17 +59,7 @@ class Router:
                 return min(bad, key=lambda node: self._windows[node.id].last_tried)
         return self._random.choices(nodes, [score if score >= bar else 0 for score in scores])[0]
 
-    def begin(self, node: Candidate) -> None:
-        self._in_flight[node.provider] += 1
-        self._windows[node.id].last_tried = self._clock()
-
-    def end(self, node: Candidate, seconds: float, good: bool | None) -> None:
-        """`good` is `None` for an attempt that says nothing about the node."""
-        self._in_flight[node.provider] -= 1
-        if good is not None:
-            self._windows[node.id].add(self._clock(), good, seconds)
-
-    def _scores(self, nodes: Sequence[Candidate]) -> list[float]:
+    def _scores(self, nodes: Sequence[Target]) -> list[float]:
         now, windows = self._clock(), [self._windows[node.id] for node in nodes]
         for window in windows:
             window.slide(now)
@@ -70,7 +68,7 @@ class Router:
         return [
             node.priority
             * window.success**4
-            / (max(window.latency or 0, fastest) + _LATENCY_NOISE)
+            / (max(window.latency or 0, window.silence(now), fastest) + _LATENCY_NOISE)
             * max(1 - self._in_flight[node.provider] / node.max_concurrency, 0.01)
             * (_OTHER_ZONE if node.in_other_zone else 1)
             for node, window in zip(nodes, windows, strict=True)

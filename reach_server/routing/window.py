@@ -21,10 +21,26 @@ class Window:
         self.success = 1.0
         self.latency: float | None = None
         self.last_tried = 0.0
+        self._in_flight = 0
+        self._silent_since = 0.0
 
-    def add(self, now: float, good: bool, seconds: float) -> None:
-        self._samples.append(_Sample(now, good, seconds))
-        self._summarise()
+    def begin(self, now: float) -> None:
+        if not self._in_flight:
+            self._silent_since = now
+        self._in_flight += 1
+        self.last_tried = now
+
+    def end(self, now: float, good: bool | None, seconds: float) -> None:
+        self._in_flight -= 1
+        if good:
+            self._silent_since = now
+        if good is not None:
+            self._samples.append(_Sample(now, good, seconds))
+            self._summarise()
+
+    def silence(self, now: float) -> float:
+        """How long it has had work and answered none. This gives a hung node away before any timeout does."""
+        return now - self._silent_since if self._in_flight else 0
 
     def slide(self, now: float) -> None:
         while self._samples and self._samples[0].time < now - SECONDS:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sqlite3
 from pathlib import Path
+from typing import Literal
 
 from reach_server.model.clock import Clock
 from reach_server.model.errors import ReachError, Reason
@@ -13,15 +14,15 @@ from reach_server.store.table import SCHEMA, Table
 
 log = logging.getLogger(__name__)
 
-_SWEEP_BATCH = 500
+SWEEP_BATCH = 500
 
 
-class LocalStore:
-    """Never waits for the disk, so it runs on the event loop: a thread would cost more than the query."""
+class LocalReads:
+    """Reads run on the event loop: a thread would cost more than the query."""
 
-    def __init__(self, path: Path, clock: Clock) -> None:
+    def __init__(self, path: Path, clock: Clock, synchronous: Literal["OFF", "FULL"]) -> None:
         self._path = path
-        self._database = open_database(path, SCHEMA, synchronous="OFF")
+        self._database = open_database(path, SCHEMA, synchronous)
         self._table = Table(self._database, clock)
 
     async def get(self, *keys: str) -> list[bytes | None]:
@@ -36,6 +37,21 @@ class LocalStore:
         except sqlite3.Error as error:
             raise self._unavailable(error) from None
 
+    async def close(self) -> None:
+        self._database.close()
+
+    def _unavailable(self, error: Exception) -> ReachError:
+        log.error("%s: %s", self._path, error)
+        message = "The gateway cannot reach its own state. Try again shortly."
+        return ReachError(Reason.STORE_UNAVAILABLE, message, detail=str(error))
+
+
+class LocalStore(LocalReads):
+    """Never waits for the disk, so its commits run on the event loop too."""
+
+    def __init__(self, path: Path, clock: Clock) -> None:
+        super().__init__(path, clock, synchronous="OFF")
+
     async def commit(self, *operations: Operation) -> list[float]:
         try:
             with self._database:
@@ -47,15 +63,7 @@ class LocalStore:
     async def sweep(self) -> None:
         """Frees the space of expired entries, which no read sees in any case."""
         try:
-            while self._table.sweep(_SWEEP_BATCH) == _SWEEP_BATCH:  # noqa: ASYNC110 - lets calls in
+            while self._table.sweep(SWEEP_BATCH) == SWEEP_BATCH:  # noqa: ASYNC110 - lets calls in
                 await asyncio.sleep(0)
         except sqlite3.Error as error:
             raise self._unavailable(error) from None
-
-    async def close(self) -> None:
-        self._database.close()
-
-    def _unavailable(self, error: sqlite3.Error) -> ReachError:
-        log.error("%s: %s", self._path, error)
-        message = "The gateway cannot reach its own state. Try again shortly."
-        return ReachError(Reason.STORE_UNAVAILABLE, message, detail=str(error))

@@ -5,8 +5,8 @@ import re
 import msgspec
 
 from reach_server.expressions import fields
-from reach_server.model.call import Attempt, Call, Failure, NoticeKind
-from reach_server.model.values import Json, as_text, dump_json, format_path, loose_name, shorten
+from reach_server.model.call import Attempt, Call, Failure, Notice, NoticeKind
+from reach_server.model.values import Fields, Json, as_text, dump_json, format_path, loose_name, shorten
 from reach_server.secrets.redaction import Redactor
 
 MASKED = "[masked]"
@@ -25,7 +25,7 @@ class _Masker:
     def __init__(self) -> None:
         self.found: list[str] = []
 
-    def mask(self, value: Json, declared: fields.Fields) -> Json:
+    def mask(self, value: Json, declared: Fields) -> Json:
         value = fields.replace(value, declared, self._take)
         encoded = dump_json(value)
         lowered = encoded.lower()
@@ -61,8 +61,16 @@ def _names_a_secret(json_text: str) -> bool:
     )
 
 
-def record_of(call: Call, mask: fields.Fields, now: float) -> bytes:
-    masker, in_arguments, in_output = _Masker(), fields.under("args", mask), fields.under("output", mask)
+def masked(value: Json, mask: Fields) -> Json:
+    """As a record would hold it."""
+    masker = _Masker()
+    value = masker.mask(value, mask)
+    return _capped(Redactor(masker.found).data(value))
+
+
+def record_of(call: Call, now: float) -> bytes:
+    masker = _Masker()
+    in_arguments, in_output = fields.under("args", call.mask), fields.under("output", call.mask)
     values = {"arguments": masker.mask(call.arguments, in_arguments)}
     if call.received != call.arguments or call.repairs:
         values["received"] = masker.mask(call.received, in_arguments)
@@ -70,7 +78,14 @@ def record_of(call: Call, mask: fields.Fields, now: float) -> bytes:
         values["output"] = masker.mask(call.outcome.output, in_output)
     evidence = [masker.mask(a.evidence, in_output) if a.evidence is not None else None for a in call.attempts]
     redactor = Redactor(masker.found)
-    notices = [*call.repairs, *(call.outcome.mismatches if call.outcome else ())]
+    notices = [*call.repairs, *(call.outcome.notices if call.outcome else ())]
+    circumstances = {
+        "parent_id": call.parent_id,
+        "purpose": call.purpose,
+        "repeats": call.repeats,
+        "abandoned": call.abandoned,
+        "degraded": call.outcome and call.outcome.degraded,
+    }
     return dump_json(
         {
             "call_id": call.id,
@@ -83,21 +98,28 @@ def record_of(call: Call, mask: fields.Fields, now: float) -> bytes:
             "user_id": call.caller and call.caller.user_id,
             "status": call.failure.reason if call.failure else "OK",
             "failure": _failure(call.failure, redactor),
+            **{name: value for name, value in circumstances.items() if value},
             **{name: _capped(redactor.data(value)) for name, value in values.items()},
             "attempts": [_attempt(*pair, redactor) for pair in zip(call.attempts, evidence, strict=True)],
-            # A repair's message can quote the value, and `received` shows the change in any case.
-            "notices": [
-                {"kind": notice.kind, "path": format_path(notice.path)}
-                | ({} if notice.kind is NoticeKind.REPAIRED else {"message": notice.message})
-                for notice in notices
-            ],
+            "notices": [_notice(notice, in_arguments, in_output) for notice in notices],
         }
     )
 
 
+def _notice(notice: Notice, in_arguments: Fields, in_output: Fields) -> dict[str, str]:
+    repaired, path = notice.kind is NoticeKind.REPAIRED, notice.path
+    # The keys inside a masked field are part of its value.
+    while path and fields.covers(in_arguments if repaired else in_output, path[:-1]):
+        path = path[:-1]
+    # A repair's message can quote the value, and `received` shows the change in any case.
+    message = {} if repaired or path != notice.path else {"message": notice.message}
+    return {"kind": notice.kind, "path": format_path(path), **message}
+
+
 def _attempt(attempt: Attempt, evidence: Json, redactor: Redactor) -> Attempt:
     evidence = None if evidence is None else _capped(redactor.data(evidence))
-    return Attempt(attempt.provider, round(attempt.seconds, 6), _failure(attempt.failure, redactor), evidence)
+    failure = _failure(attempt.failure, redactor)
+    return Attempt(attempt.provider, round(attempt.seconds, 6), attempt.sent, failure, evidence)
 
 
 def _failure(failure: Failure | None, redactor: Redactor) -> Failure | None:

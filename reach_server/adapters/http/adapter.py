@@ -15,7 +15,10 @@ from reach_server.adapters.http.settings import HttpNode, HttpProvider
 from reach_server.adapters.http.transport import Request, Response, Transport
 from reach_server.adapters.interface import Adapter, Dispatch, Reply, Route
 from reach_server.model.clock import Clock
+from reach_server.model.errors import ReachError
 from reach_server.secrets.redaction import Redactor
+
+_UNAUTHORISED = 401, 403
 
 
 class HttpAdapter(Adapter):
@@ -25,6 +28,8 @@ class HttpAdapter(Adapter):
     def __init__(self, settings: HttpProvider, clock: Clock) -> None:
         self._url = settings.url
         self._clock = clock
+        self._idempotency_header = settings.idempotency_header
+        self.drops_repeats = bool(settings.idempotency_header)
         tls, auth = settings.tls, settings.auth
         self._transport = Transport((lambda: tls.context) if tls else None)
         self._credential = Tokens(auth, self._transport, clock) if isinstance(auth, OAuth2) else auth
@@ -50,9 +55,18 @@ class HttpAdapter(Adapter):
     async def _send(self, builder: RequestBuilder, reader: ReplyReader, dispatch: Dispatch) -> Reply:
         request = await builder.build(dispatch.arguments)
         request.headers["traceparent"] = f"00-{dispatch.trace_id}-{random.getrandbits(64) | 1:016x}-00"
+        if self._idempotency_header and dispatch.write_id:
+            request.headers[self._idempotency_header] = dispatch.write_id
         response = await self._exchange(request, dispatch)
         secrets = tuple(self._credential.secrets()) if self._credential else ()
-        return reader.read(response, self._redactor_of(secrets), self._clock())
+        try:
+            return reader.read(response, self._redactor_of(secrets), self._clock())
+        except ReachError as error:
+            if response.status in _UNAUTHORISED and isinstance(self._credential, Tokens):
+                error.credential = "stale"
+            elif response.status == 401:
+                error.credential = "wrong"
+            raise
 
     async def _exchange(self, request: Request, dispatch: Dispatch) -> Response:
         if not isinstance(self._credential, Tokens):
@@ -62,6 +76,6 @@ class HttpAdapter(Adapter):
         token = await self._credential.current(dispatch.connect_timeout)
         request.headers["Authorization"] = f"Bearer {token}"
         response = await self._transport.exchange(request, dispatch)
-        if response.status in (401, 403):
+        if response.status in _UNAUTHORISED:
             self._credential.refused(token)
         return response

@@ -19,6 +19,7 @@ class HttpProvider(Settings):
     url: Address
     auth: Auth | None = None
     tls: Tls | None = None
+    idempotency_header: HeaderName | None = None
 
 
 Meaning = Literal[

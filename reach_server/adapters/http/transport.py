@@ -40,7 +40,7 @@ class Response(Struct, frozen=True):
 
 class _MarksSent(aiohttp.ClientRequest):
     async def send(self, conn: Connection) -> aiohttp.ClientResponse:
-        _dispatch.get().sent = True
+        _dispatch.get().mark_sent()
         return await super().send(conn)
 
 

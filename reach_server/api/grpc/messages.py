@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from google.protobuf import struct_pb2
 
 from reach_client.v1 import reach_pb2
+from reach_server.model.budget import UNLIMITED, Budget
 from reach_server.model.call import Call, Result
 from reach_server.model.errors import Problem, invalid_arguments
 from reach_server.model.values import Json, Path, dump_json, format_path
@@ -45,11 +46,32 @@ def result_response(call: Call, result: Result) -> reach_pb2.InvokeResponse:
     message.output_json = result.output_json.decode()
     message.provider = result.provider
     message.attempts = result.attempts
+    message.replayed = result.replayed
+    if degraded := result.degraded:
+        message.degraded.source = reach_pb2.Degradation.Source.Value(f"SOURCE_{degraded.source.upper()}")
+        message.degraded.capability = degraded.capability
+        if degraded.age is not None:
+            message.degraded.age.FromNanoseconds(int(degraded.age * 1e9))
+    if result.remaining != UNLIMITED:
+        fill_budget(message.remaining_budget, result.remaining)
     for notice in result.notices:
         message.notices.add(
             kind=f"KIND_{notice.kind.name}", path=format_path(notice.path), message=notice.message
         )
     return response
+
+
+def asked_budget(message: reach_pb2.Budget) -> Budget:
+    asked = {field.name: value for field, value in message.ListFields()}
+    return Budget(**{name: n if isinstance(n, int) else n.ToNanoseconds() / 1e9 for name, n in asked.items()})
+
+
+def fill_budget(message: reach_pb2.Budget, budget: Budget) -> None:
+    for name, limit in budget.limits().items():
+        if name.endswith("_time"):
+            getattr(message, name).FromNanoseconds(round(limit * 1e9))
+        else:
+            setattr(message, name, int(limit))
 
 
 def discover_response(page: Page) -> reach_pb2.DiscoverResponse:

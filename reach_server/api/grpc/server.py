@@ -1,4 +1,4 @@
-"""The gRPC server: Reach's service, health and reflection."""
+"""The gRPC server: Reach's services, health and reflection."""
 
 import asyncio
 
@@ -8,12 +8,15 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from reach_client.v1 import reach_pb2
+from reach_client.v1 import admin_pb2, reach_pb2
+from reach_server.api.grpc.admin import AdminService
 from reach_server.api.grpc.service import ReachService
 from reach_server.config.settings import Listener
+from reach_server.operations.admin import Admin
 from reach_server.pipeline.gateway import Gateway
 
 _SERVICE = reach_pb2.DESCRIPTOR.services_by_name["ReachService"]
+_ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
 _OPTIONS = (
     # Or a second gateway would share the port in silence.
     ("grpc.so_reuseport", 0),
@@ -25,13 +28,15 @@ _OPTIONS = (
 
 
 class GrpcServer:
-    def __init__(self, gateway: Gateway, draining: asyncio.Event) -> None:
+    def __init__(self, gateway: Gateway, admin: Admin, draining: asyncio.Event) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._add(_SERVICE, ReachService(gateway, draining))
+        self._add(_ADMIN_SERVICE, AdminService(admin))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
-            [_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+            [_SERVICE.full_name, _ADMIN_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME],
+            self._server,
         )
 
     async def start(self, listener: Listener) -> Listener:

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from datetime import timedelta
 
 import grpc
@@ -11,9 +10,9 @@ import grpc
 from reach_client.v1 import reach_pb2 as pb
 from reach_server.access.sessions import Terms
 from reach_server.api.grpc import messages
-from reach_server.api.grpc.status import Context, abort
+from reach_server.api.grpc.status import Context, abort, bearer, errors_as_status, metadata_of
 from reach_server.model.call import Call
-from reach_server.model.errors import ReachError, internal_error
+from reach_server.model.errors import ReachError
 from reach_server.pipeline.gateway import Gateway
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
@@ -25,55 +24,61 @@ class ReachService:
         self._draining = draining
 
     async def Handshake(self, request: pb.HandshakeRequest, context: Context) -> pb.HandshakeResponse:
-        async with _errors_as_status(context) as key:
-            terms = Terms(request.agent_id, request.user_id, request.roles, request.capabilities)
+        async with errors_as_status(context) as key:
+            budget = messages.asked_budget(request.budget)
+            terms = Terms(request.agent_id, request.user_id, request.roles, request.capabilities, budget)
             session, token = await self._gateway.handshake(key, terms)
             response = pb.HandshakeResponse(session_id=session.caller.session_id, token=token)
             response.expire_time.FromDatetime(messages.timestamp(session.expire_time))
+            messages.fill_budget(response.budget, session.budget)
             return response
 
     async def RenewSession(
         self, request: pb.RenewSessionRequest, context: Context
     ) -> pb.RenewSessionResponse:
-        async with _errors_as_status(context) as key:
+        async with errors_as_status(context) as key:
             session, token = await self._gateway.renew_session(key, request.token)
             response = pb.RenewSessionResponse(token=token)
             response.expire_time.FromDatetime(messages.timestamp(session.expire_time))
             return response
 
     async def EndSession(self, request: pb.EndSessionRequest, context: Context) -> pb.EndSessionResponse:
-        async with _errors_as_status(context) as token:
+        async with errors_as_status(context) as token:
             await self._gateway.end_session(token)
             return pb.EndSessionResponse()
 
     async def Discover(self, request: pb.DiscoverRequest, context: Context) -> pb.DiscoverResponse:
-        async with _errors_as_status(context) as token:
+        async with errors_as_status(context) as token:
             after = messages.name_in_page_token(request.page_token)
             return messages.discover_response(await self._gateway.discover(token, after, request.page_size))
 
     async def Invoke(self, request: pb.InvokeRequest, context: Context) -> pb.InvokeResponse:
-        metadata, now = _metadata(context), self._gateway.clock()
+        metadata, now = metadata_of(context), self._gateway.clock()
         parent = _TRACEPARENT.match(metadata.get("traceparent", ""))
         call = Call.begin(
-            request.capability, now, trace_id=parent[1] if parent else "", deadline=_deadline(context, now)
+            request.capability,
+            now,
+            trace_id=parent[1] if parent else "",
+            deadline=_deadline(context, now),
+            key=request.idempotency_key,
         )
         try:
             result = await self._gateway.invoke(
-                call, _bearer(metadata), lambda: messages.arguments_json(request)
+                call, bearer(metadata), lambda: messages.arguments_json(request)
             )
         except ReachError as error:
             await abort(context, error, call)
         return messages.result_response(call, result)
 
     async def ReadResult(self, request: pb.ReadResultRequest, context: Context) -> pb.ReadResultResponse:
-        async with _errors_as_status(context) as token:
+        async with errors_as_status(context) as token:
             await self._gateway.read_result(token)
 
     async def Heartbeat(
         self, beats: AsyncIterator[pb.HeartbeatRequest], context: Context
     ) -> AsyncIterator[pb.HeartbeatResponse]:
         while beat := await self._unless_draining(beats, context):
-            async with _errors_as_status(context) as key:
+            async with errors_as_status(context) as key:
                 interval = await self._gateway.heartbeat(key, beat.provider, beat.healthy, beat.detail)
             response = pb.HeartbeatResponse()
             response.interval.FromTimedelta(timedelta(seconds=interval))
@@ -92,26 +97,6 @@ class ReachService:
         finally:
             beat.cancel()
             drain.cancel()
-
-
-@asynccontextmanager
-async def _errors_as_status(context: Context) -> AsyncIterator[str]:
-    """Gives the bearer credential. An uncaught exception's text would otherwise reach the caller."""
-    try:
-        yield _bearer(_metadata(context))
-    except ReachError as error:
-        await abort(context, error)
-    except Exception as bug:
-        await abort(context, internal_error(bug))
-
-
-def _metadata(context: Context) -> dict[str, str]:
-    return dict(context.invocation_metadata() or ())  # type: ignore[arg-type]
-
-
-def _bearer(metadata: dict[str, str]) -> str:
-    scheme, _, credential = metadata.get("authorization", "").partition(" ")
-    return credential.strip() if scheme.lower() == "bearer" else ""
 
 
 def _deadline(context: Context, now: float) -> float | None:

@@ -1,6 +1,8 @@
-"""An error as a gRPC status, with its details."""
+"""What travels beside the messages: the credential on the way in, and an error's status on the way out."""
 
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any, NoReturn
 from urllib.parse import quote
@@ -9,7 +11,7 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 
 from reach_server.model.call import Call
-from reach_server.model.errors import ReachError
+from reach_server.model.errors import ReachError, internal_error
 from reach_server.model.values import format_path, shorten
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -41,6 +43,26 @@ async def abort(context: Context, error: ReachError, call: Call | None = None) -
     # Not `abort_with_status`, which OpenTelemetry's interceptor records as a success.
     await context.abort(code, status.message, (("grpc-status-details-bin", status.SerializeToString()),))
     raise AssertionError("abort raises")
+
+
+@asynccontextmanager
+async def errors_as_status(context: Context) -> AsyncIterator[str]:
+    """Gives the bearer credential. An uncaught exception's text would otherwise reach the caller."""
+    try:
+        yield bearer(metadata_of(context))
+    except ReachError as error:
+        await abort(context, error)
+    except Exception as bug:
+        await abort(context, internal_error(bug))
+
+
+def metadata_of(context: Context) -> dict[str, str]:
+    return dict(context.invocation_metadata() or ())  # type: ignore[arg-type]
+
+
+def bearer(metadata: dict[str, str]) -> str:
+    scheme, _, credential = metadata.get("authorization", "").partition(" ")
+    return credential.strip() if scheme.lower() == "bearer" else ""
 
 
 def _fitted(error: ReachError) -> str:

@@ -1,0 +1,108 @@
+"""A session's budget. It is checked when a call is admitted, so a call that has run never fails for it."""
+
+from contextlib import suppress
+from typing import Annotated
+
+from msgspec import structs
+from pydantic import Field
+
+from reach_server.model.budget import Budget
+from reach_server.model.clock import Clock
+from reach_server.model.errors import ReachError, Reason
+from reach_server.model.settings import Duration, Settings
+from reach_server.store.interface import Add, Refused, Store
+
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+# The store counts in whole numbers, so time is kept in microseconds.
+_SCALE = {"calls": 1, "provider_time": 1_000_000, "result_tokens": 1}
+_UNITS = {
+    "calls": "calls",
+    "provider_time": "s of provider time",
+    "result_tokens": "result tokens",
+    "wall_time": "s of wall time",
+}
+
+
+class BudgetSettings(Settings):
+    calls: _Count | None = None
+    provider_time: Duration | None = None
+    result_tokens: _Count | None = None
+    wall_time: Duration | None = None
+
+    def budget(self) -> Budget:
+        return Budget(**dict(self))
+
+
+def counter_keys(session_id: str, budget: Budget) -> dict[str, str]:
+    return {name: f"spent/{session_id}/{name}" for name in _SCALE if getattr(budget, name) is not None}
+
+
+class Meter:
+    """Charges one call, with whatever the gateway calls on its behalf, to its session."""
+
+    def __init__(
+        self, store: Store, clock: Clock, session_id: str, budget: Budget, start_time: float, ttl: float
+    ) -> None:
+        self._store = store
+        self._clock = clock
+        self._budget = budget
+        self._limits = budget.limits()
+        self._keys = counter_keys(session_id, budget) if self._limits else {}
+        self._start_time = start_time
+        self._ttl = ttl
+        self._admitted = False
+        self._counts: dict[str, float] = {}
+
+    async def admit(self) -> None:
+        if self._admitted or not self._limits:
+            return
+        if self._clock() - self._start_time >= self._limits.get("wall_time", float("inf")):
+            raise await self._exhausted()
+        # A call takes one of the calls, and needs something left of each of the rest.
+        adds = [
+            Add(key, int(name == "calls"), self._ttl, self._ceiling(name) - (name != "calls"))
+            for name, key in self._keys.items()
+        ]
+        try:
+            await self._add(adds)
+        except Refused:
+            raise await self._exhausted() from None
+        self._admitted = True
+
+    async def spend(self, provider_time: float, result_tokens: int = 0) -> Budget:
+        """Returns what is left. Never fails: the call has run by now."""
+        if not self._limits:
+            return self._budget
+        amounts = {"calls": 0, "provider_time": provider_time, "result_tokens": result_tokens}
+        with suppress(ReachError):
+            await self._add(
+                [Add(key, round(amounts[name] * _SCALE[name]), self._ttl) for name, key in self._keys.items()]
+            )
+        left = {name: max(self._limits[name] - used, 0) for name, used in self._used().items()}
+        return structs.replace(self._budget, **left)
+
+    async def _add(self, adds: list[Add]) -> None:
+        if adds:
+            self._counts = dict(zip(self._keys, await self._store.commit(*adds), strict=True))
+
+    def _ceiling(self, name: str) -> int:
+        return round(self._limits[name] * _SCALE[name])
+
+    def _used(self) -> dict[str, float]:
+        used = {name: self._counts.get(name, 0) for name in self._limits}
+        if "provider_time" in used:
+            used["provider_time"] /= _SCALE["provider_time"]
+        if "wall_time" in used:
+            used["wall_time"] = self._clock() - self._start_time
+        return used
+
+    async def _exhausted(self) -> ReachError:
+        stored = await self._store.get(*self._keys.values())
+        self._counts = {name: int(count or 0) for name, count in zip(self._keys, stored, strict=True)}
+        used = ", ".join(
+            f"{round(amount, 2):.10g} of {self._limits[name]:.10g} {_UNITS[name]}"
+            for name, amount in self._used().items()
+        )
+        message = f"Nothing was sent. The session has spent its budget: it has used {used}."
+        return ReachError(Reason.BUDGET_EXHAUSTED, message)

@@ -1,0 +1,97 @@
+"""What can be checked only once every part is compiled: how the parts refer to one another."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from reach_server.access.agents import Agent, Operator
+from reach_server.access.roles import Grant, Role, matches
+from reach_server.config.mistakes import Report
+from reach_server.config.settings import ProviderSettings
+from reach_server.expressions.lookup import Lookup
+from reach_server.model.call import Effect
+from reach_server.model.settings import suggest
+from reach_server.model.values import Path
+from reach_server.pipeline.settings import CapabilityFallback
+from reach_server.pipeline.snapshot import Capability
+
+
+@dataclass(frozen=True)
+class References:
+    report: Report
+    capabilities: Mapping[str, Capability]
+    """Those without mistakes of their own."""
+
+    def check(self, roles: Mapping[str, Role]) -> None:
+        for capability in self.capabilities.values():
+            self._check_capability(capability)
+        for name, role in roles.items():
+            for index, grant in enumerate(role.allow):
+                self._check_grant(grant, ("roles", name, "allow", index))
+
+    def _check_capability(self, capability: Capability) -> None:
+        path = "capabilities", capability.name
+        for index, name in enumerate(capability.dedupe_on or ()):
+            self._check_argument(name, capability, (*path, "dedupe_on", index))
+        if capability.verify:
+            at = *path, "verify"
+            self._check_lookup(capability.verify, capability, Effect.READ, at, also=["write_id"])
+            self._check_groups(capability.verify, {node.group for node in capability.nodes}, at)
+        for index, fallback in enumerate(capability.fallbacks):
+            if isinstance(fallback, CapabilityFallback):
+                self._check_lookup(fallback, capability, capability.effect, (*path, "fallback", index))
+                if fallback.capability == capability.name:
+                    self.report.add((*path, "fallback", index), "a capability cannot fall back on itself")
+
+    def _check_grant(self, grant: Grant, path: Path) -> None:
+        if grant.check:
+            for capability in self._granted(grant):
+                groups = {node.group for node in capability.nodes if matches(node.group, grant.groups)}
+                self._check_lookup(grant.check, capability, Effect.READ, (*path, "check"))
+                self._check_groups(grant.check, groups, (*path, "check"))
+
+    def _granted(self, grant: Grant) -> Iterator[Capability]:
+        return (one for name, one in self.capabilities.items() if matches(name, grant.capabilities))
+
+    def _check_lookup(
+        self, lookup: Lookup, source: Capability, effect: Effect, path: Path, also: Collection[str] = ()
+    ) -> None:
+        if not (target := self.capabilities.get(lookup.capability)):
+            return
+        if target.effect is not effect:
+            self.report.add((*path, "capability"), f"the effect of '{lookup.capability}' must be {effect}")
+        for key, template in (lookup.arguments or {}).items():
+            self._check_argument(key, target, (*path, "arguments", key))
+            for name in sorted(template.names - set(also)):
+                self._check_argument(name, source, (*path, "arguments", key))
+
+    def _check_groups(self, lookup: Lookup, groups: set[str], path: Path) -> None:
+        target = self.capabilities.get(lookup.capability)
+        for group in sorted(groups - {node.group for node in target.nodes}) if target else ():
+            message = f"'{lookup.capability}' is asked in the group of the call, and has no node in '{group}'"
+            self.report.add((*path, "capability"), message)
+
+    def _check_argument(self, name: str, capability: Capability, path: Path) -> None:
+        known = {*capability.input.declared, *capability.bind}
+        if capability.input.declared and name not in known:
+            self.report.add(path, f"{capability.name} has no argument '{name}'. {suggest(name, known)}")
+
+
+def check_buckets(providers: Mapping[str, ProviderSettings], report: Report) -> None:
+    first: dict[str, str] = {}
+    for name, provider in providers.items():
+        other = first.setdefault(provider.rate_bucket or name, name)
+        if provider.rate_limit != providers[other].rate_limit:
+            message = f"it shares a bucket with '{other}', so it needs the same `rate_limit`"
+            report.add(("providers", name, "rate_bucket"), message)
+
+
+def check_operator_keys(
+    operators: Mapping[str, Operator], agents: Mapping[str, Agent], report: Report
+) -> None:
+    taken = {agent.key.reveal() for agent in agents.values()}
+    for name, operator in operators.items():
+        if operator.key.reveal() in taken:
+            report.add(
+                ("operators", name, "key"), "an agent or another operator has this key. Make a new one"
+            )
+        taken.add(operator.key.reveal())

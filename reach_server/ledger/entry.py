@@ -1,0 +1,98 @@
+"""A claim in the store, with the indexes that lead to it.
+
+claim/CALL              the claim
+key/KEY                 the call that holds a key
+open/INTENT/CALL        a write that is running or unknown: what blocks a repeat, and the operators' list
+done/INTENT[/SESSION]   the latest success, for as long as its dedupe window lasts
+turn/INTENT             the latest claimant, so that two cannot both find nothing and go ahead
+"""
+
+import msgspec
+
+from reach_server.ledger.claim import DEFAULT_WINDOW, Claim, State
+from reach_server.model.call import Effect
+from reach_server.model.values import dump_json, exact_number
+from reach_server.store.interface import Put, Refused, Store
+
+_decode = msgspec.json.Decoder(Claim, float_hook=exact_number).decode
+
+
+class Entry:
+    """Changes only from the version that it last saw, so an owner and an operator cannot undo each other."""
+
+    def __init__(self, store: Store, retention: float, claim: Claim, stored: bytes | None) -> None:
+        self.claim = claim
+        self._store = store
+        self._retention = retention
+        self._stored = stored
+
+    @classmethod
+    async def load(cls, store: Store, retention: float, *call_ids: str) -> list["Entry"]:
+        values = await store.get(*(f"claim/{call_id}" for call_id in call_ids)) if call_ids else []
+        return [cls(store, retention, _decode(stored), stored) for stored in values if stored]
+
+    async def create(self, *conditions: Put) -> bool:
+        claim, ttl = self.claim, self._ttl(self.claim)
+        # From here on it may be in the store, even if the commit is reported as failed.
+        self._stored = dump_json(claim)
+        puts = [*conditions, Put(f"claim/{claim.call_id}", self._stored, ttl)]
+        if claim.identity.key:
+            puts.append(Put(f"key/{claim.identity.key}", claim.call_id.encode(), ttl))
+        if claim.effect is Effect.WRITE:
+            puts.append(Put(_open_key(claim), b""))
+        return await self._commit(*puts)
+
+    async def change(self, claim: Claim) -> bool:
+        """False if someone else changed it first."""
+        forgotten = claim.state is State.NOT_HAPPENED and not claim.settled_by
+        stored = None if forgotten else dump_json(claim)
+        own = Put(f"claim/{claim.call_id}", stored, self._ttl(claim), expect=self._stored)
+        if changed := await self._commit(own, *self._settlement(claim)):
+            self.claim, self._stored = claim, stored
+        return changed
+
+    async def count_for_session(self, session_id: str) -> None:
+        """A session that was given this outcome has had the write, whichever session sent it."""
+        if self.claim.window == "session" and session_id != self.claim.caller.session_id:
+            await self._commit(self._done(self.claim, session_id))
+
+    def _settlement(self, claim: Claim) -> list[Put]:
+        if claim.settle_time is None:
+            return []
+        happened, puts = claim.state is State.HAPPENED, []
+        if claim.identity.key:
+            holder = claim.call_id.encode() if happened else None
+            puts.append(Put(f"key/{claim.identity.key}", holder, self._retention))
+        if claim.effect is Effect.WRITE:
+            puts.append(Put(_open_key(claim), None))
+            if happened and claim.window == "session":
+                puts.append(self._done(claim, claim.caller.session_id))
+            # After a doubt, the repeat that has been blocked may well come from a later session.
+            if happened and (claim.window != "session" or claim.settled_by):
+                puts.append(self._done(claim))
+        return puts
+
+    def _done(self, claim: Claim, session_id: str = "") -> Put:
+        window = DEFAULT_WINDOW if claim.window == "session" else claim.window
+        ttl = self._retention if session_id else window
+        return Put(done_key(claim, session_id), claim.call_id.encode(), ttl)
+
+    def _ttl(self, claim: Claim) -> float | None:
+        if claim.settle_time is None:
+            return None if claim.effect is Effect.WRITE else self._retention
+        return self._retention if claim.window == "session" else max(self._retention, claim.window)
+
+    async def _commit(self, *puts: Put) -> bool:
+        try:
+            await self._store.commit(*puts)
+        except Refused:
+            return False
+        return True
+
+
+def done_key(claim: Claim, session_id: str = "") -> str:
+    return f"done/{claim.identity.intent}" + (session_id and f"/{session_id}")
+
+
+def _open_key(claim: Claim) -> str:
+    return f"open/{claim.identity.intent}/{claim.call_id}"

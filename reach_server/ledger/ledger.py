@@ -1,0 +1,117 @@
+"""Claims a write before it is sent, or finds the call that claimed it first."""
+
+import asyncio
+import os
+import socket
+
+from msgspec import structs
+
+from reach_server.ledger.claim import Claim, State
+from reach_server.ledger.entry import Entry, done_key
+from reach_server.ledger.hold import LEASE, Hold
+from reach_server.model.call import Effect, Notice, NoticeKind, Outcome
+from reach_server.model.clock import Clock
+from reach_server.model.errors import ReachError
+from reach_server.model.values import Json
+from reach_server.store.interface import Put, Store
+
+_TURN_TTL = 3600
+
+
+class Ledger:
+    def __init__(self, store: Store, retention: float, clock: Clock) -> None:
+        self._store = store
+        self._retention = retention
+        self._clock = clock
+        self._owner = f"{socket.gethostname()}:{os.getpid()}"
+        self._holds: set[Hold] = set()
+
+    async def claim(self, claim: Claim, *, by_key_alone: bool) -> Hold | Entry:
+        """A hold on the new claim, or the entry of the earlier one that stands in its way."""
+        key, turn = f"key/{claim.identity.key}", f"turn/{claim.identity.intent}"
+        while True:
+            # Read before the search, so that a claim which the search misses fails the commit.
+            holder, last_turn = await self._store.get(key, turn)
+            if holder and (earlier := await self.find(holder.decode())):
+                return earlier
+            conditions = [Put(key, None, expect=holder)] if claim.identity.key else []
+            if not by_key_alone and claim.effect is Effect.WRITE:
+                if earlier := await self._same_intent(claim):
+                    return earlier
+                conditions.append(Put(turn, claim.call_id.encode(), _TURN_TTL, expect=last_turn))
+            if hold := await self._hold(claim, conditions):
+                return hold
+
+    async def find(self, call_id: str) -> Entry | None:
+        return next(iter(await self._load(call_id)), None)
+
+    async def open_entries(self, after: str = "", limit: int = 1000) -> tuple[list[Entry], str]:
+        """A page of the writes that are running or unknown, and the `after` of the next, if any."""
+        keys = [key for key, _ in await self._store.scan("open/", after=after, limit=limit)]
+        return await self._load(*map(_call_id_in, keys)), keys[-1] if len(keys) == limit else ""
+
+    async def settle(
+        self, entry: Entry, happened: bool, by: str, note: str = "", output: Json = None
+    ) -> bool:
+        """Ends the doubt about an unknown write. False if its claim has changed since it was read."""
+        claim, outcome = entry.claim, None
+        if happened:
+            message = (
+                "The provider's reply was lost, and the write has since been confirmed. Do not repeat it."
+            )
+            outcome = Outcome(
+                output, claim.provider, claim.group, (Notice(NoticeKind.CONFIRMED, (), message),)
+            )
+        return await entry.change(
+            structs.replace(
+                claim,
+                state=State.HAPPENED if happened else State.NOT_HAPPENED,
+                outcome=outcome,
+                question=None,
+                settle_time=self._clock(),
+                settled_by=by,
+                note=note,
+            )
+        )
+
+    async def keep_up(self) -> None:
+        self._holds = {hold for hold in self._holds if not hold.ended}
+        # Together, so that they share one sync. The store has logged any failure.
+        await asyncio.gather(*(hold.keep_up() for hold in self._holds), return_exceptions=True)
+
+    async def _same_intent(self, claim: Claim) -> Entry | None:
+        """Doubt stops every call. Without doubt, a new key says that the repeat is meant."""
+        now, keyless = self._clock(), not claim.identity.key
+        keys = await self._store.scan(f"open/{claim.identity.intent}/", limit=100_000)
+        twins = await self._load(*(_call_id_in(key) for key, _ in keys))
+        for twin in twins:
+            if twin.claim.state_at(now) is State.UNKNOWN and now < twin.claim.lease_end + self._retention:
+                return twin
+        for twin in twins:
+            if twin.claim.state_at(now) is State.RUNNING and (keyless or not twin.claim.identity.key):
+                return twin
+        if not keyless:
+            return None
+        done = await self._store.get(done_key(claim, claim.caller.session_id), done_key(claim))
+        return next(iter(await self._load(*(call_id.decode() for call_id in done if call_id))), None)
+
+    async def _hold(self, claim: Claim, conditions: list[Put]) -> Hold | None:
+        leased = structs.replace(claim, owner=self._owner, lease_end=self._clock() + LEASE)
+        hold = Hold(Entry(self._store, self._retention, leased, None), self._clock)
+        try:
+            if not await hold.entry.create(*conditions):
+                return None
+        except ReachError:
+            # It may have been stored all the same, and would then look like a write that was sent.
+            hold.give_up()
+            self._holds.add(hold)
+            raise
+        self._holds.add(hold)
+        return hold
+
+    async def _load(self, *call_ids: str) -> list[Entry]:
+        return await Entry.load(self._store, self._retention, *call_ids)
+
+
+def _call_id_in(open_key: str) -> str:
+    return open_key.rpartition("/")[2]

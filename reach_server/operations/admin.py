@@ -1,0 +1,91 @@
+"""What operators can do, each under their own name. Every action is recorded, and every refusal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reach_server.access.agents import identify_operator
+from reach_server.contracts.input import parse_arguments
+from reach_server.expressions import fields
+from reach_server.ledger.claim import Claim, State
+from reach_server.ledger.entry import Entry
+from reach_server.ledger.ledger import Ledger
+from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
+from reach_server.model.values import Json, dump_json, shorten
+from reach_server.pipeline.gateway import Gateway
+from reach_server.telemetry.record import masked
+from reach_server.telemetry.records import Records
+
+_PAGE = 100
+_MAX_NOTE = 2000
+
+
+class ClaimView(NamedTuple):
+    claim: Claim
+    state: State
+    output: Json
+    """Masked."""
+
+
+@dataclass
+class Admin:
+    gateway: Gateway
+    ledger: Ledger
+    records: Records
+
+    async def list_claims(self, key: str, after: str) -> tuple[list[ClaimView], str]:
+        with self._acting(key, "ledger.list"):
+            entries, more = await self.ledger.open_entries(after, _PAGE)
+            return [self._view(entry) for entry in entries], more
+
+    async def show_claim(self, key: str, call_id: str) -> ClaimView:
+        with self._acting(key, "ledger.show", subject=shorten(call_id, 64)):
+            return self._view(await self._find(call_id))
+
+    async def settle_claim(
+        self, key: str, call_id: str, happened: bool | None, output_json: str, note: str
+    ) -> ClaimView:
+        note = shorten(note, _MAX_NOTE)
+        with self._acting(
+            key, "ledger.settle", subject=shorten(call_id, 64), happened=happened, note=note
+        ) as name:
+            if happened is None:
+                raise invalid_arguments(Problem(("happened",), "must be set, to true or to false"))
+            if output_json and not happened:
+                raise invalid_arguments(Problem(("output_json",), "a write that did not happen has none"))
+            output = parse_arguments(output_json) if output_json.strip() else None
+            while (state := self._view(entry := await self._find(call_id)).state) is State.UNKNOWN:
+                if await self.ledger.settle(entry, happened, f"operator:{name}", note, output):
+                    return self._view(entry)
+            message = f"Only an unknown write can be settled, and the state of this one is {state}."
+            raise ReachError(Reason.INVALID_ARGUMENTS, message)
+
+    async def _find(self, call_id: str) -> Entry:
+        if not (entry := await self.ledger.find(call_id)):
+            message = "The ledger has no such call. It keeps none that was rejected or never sent."
+            raise ReachError(Reason.UNKNOWN_CALL, message)
+        return entry
+
+    def _view(self, entry: Entry) -> ClaimView:
+        claim, capabilities = entry.claim, self.gateway.snapshot.capabilities
+        names, output = [name for name in (claim.capability, claim.fallback) if name], None
+        # Without its capability, nothing says which of an output's fields are masked.
+        if claim.outcome and all(name in capabilities for name in names):
+            mask = fields.under("output", (field for name in names for field in capabilities[name].mask))
+            output = masked(claim.outcome.output, mask)
+        return ClaimView(claim, claim.state_at(self.gateway.clock()), output)
+
+    @contextmanager
+    def _acting(self, key: str, action: str, **details: Json) -> Iterator[str]:
+        record = {"time": self.gateway.clock(), "operator": None, "action": action, **details}
+        status = Reason.INTERNAL.name
+        try:
+            record["operator"] = name = identify_operator(self.gateway.snapshot.operators, key)
+            yield name
+            status = "OK"
+        except ReachError as error:
+            status = error.reason.name
+            raise
+        finally:
+            self.records.add(lambda: dump_json(record | {"status": status}))

@@ -1,0 +1,135 @@
+"""What to answer with when no provider was available. Never after an answer, or a write that may have run."""
+
+import hashlib
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+from msgspec import Struct, structs
+
+from reach_server.model.call import Call, Degradation, Effect, Outcome
+from reach_server.model.clock import Clock
+from reach_server.model.errors import UNAVAILABILITY, ReachError, Reason
+from reach_server.model.values import dump_json, exact_number
+from reach_server.pipeline.attempts import Attempts
+from reach_server.pipeline.errand import Errand
+from reach_server.pipeline.hedge import Hedge
+from reach_server.pipeline.settings import CacheFallback, CapabilityFallback
+from reach_server.store.interface import Put, Store
+
+Serve = Callable[[Call, str], Awaitable[Outcome]]
+"""Takes a call and its arguments through every step, under the session's own rights."""
+
+_MAX_CACHED_BYTES = 1 << 20
+
+
+class _Cached(Struct):
+    time: float
+    outcome: Outcome
+
+
+_decode = msgspec.json.Decoder(_Cached, float_hook=exact_number).decode
+
+
+@dataclass
+class Fallbacks:
+    attempts: Attempts
+    store: Store
+    clock: Clock
+
+    async def run(self, errand: Errand, serve: Serve) -> Outcome:
+        """The attempts, and then each fallback in turn. A fallback's own fallbacks are not tried."""
+        if not errand.capability.fallbacks or errand.call.purpose:
+            return await self.attempts.run(errand)
+        left = deque(errand.capability.fallbacks)
+
+        async def fall_back(spare: int = 0) -> Outcome:
+            while len(left) > spare:
+                with suppress(_NoAnswer):
+                    if isinstance(fallback := left.popleft(), CacheFallback):
+                        return await self._from_cache(errand, fallback)
+                    return await self._from_capability(errand, fallback, serve)
+            raise _NoAnswer
+
+        answer = self._fresh(errand)
+        for index, fallback in enumerate(left, 1):
+            if fallback.after:
+                # It brings forward those before it too, so that the declared order holds.
+                answer = Hedge(partial(fall_back, len(left) - index), _is_answer).around(
+                    answer, fallback.after
+                )
+        try:
+            return await answer
+        except ReachError as error:
+            may_have_written = errand.capability.effect is not Effect.READ and errand.call.may_have_run
+            if not may_have_written and not _is_answer(error):
+                with suppress(_NoAnswer):
+                    return await fall_back()
+            raise
+
+    async def _fresh(self, errand: Errand) -> Outcome:
+        outcome = await self.attempts.run(errand)
+        ttls = [one.cache for one in errand.capability.fallbacks if isinstance(one, CacheFallback)]
+        if ttls:
+            cached = dump_json(_Cached(self.clock(), outcome))
+            # Too large to keep still replaces the older answer, which is no longer the last good one.
+            put = Put(
+                _key(errand, outcome.group), cached if len(cached) <= _MAX_CACHED_BYTES else None, max(ttls)
+            )
+            with suppress(ReachError):
+                await self.store.commit(put)
+        return outcome
+
+    async def _from_cache(self, errand: Errand, fallback: CacheFallback) -> Outcome:
+        try:
+            stored = await self.store.get(*{_key(errand, node.group) for node in errand.nodes})
+        except ReachError:
+            raise _NoAnswer from None
+        providers = {node.provider for node in errand.nodes}
+        found = [one for value in stored if value and (one := _decode(value)).outcome.provider in providers]
+        latest = max(found, key=lambda cached: cached.time, default=None)
+        if not latest or (age := max(self.clock() - latest.time, 0)) > fallback.cache:
+            raise _NoAnswer
+        return structs.replace(latest.outcome, degraded=Degradation("cache", errand.capability.name, age))
+
+    async def _from_capability(self, errand: Errand, fallback: CapabilityFallback, serve: Serve) -> Outcome:
+        call, name = errand.call, fallback.capability
+        given = {key: value for key, value in call.arguments.items() if key not in errand.capability.bind}
+        declared = errand.snapshot.capabilities[name].input.declared
+        arguments = fallback.arguments_from(given if fallback.arguments is None else call.arguments, declared)
+        child = call.child("fallback", name, self.clock(), fallback.mask_from(call.mask))
+        child.route, child.key = call.route[:1], call.key and errand.write_id
+        if errand.hold:
+            await errand.hold.before_falling_back(name)
+        try:
+            outcome = await serve(child, dump_json(arguments).decode())
+        except ReachError as error:
+            if error.reason is Reason.OUTCOME_UNKNOWN or (errand.write_id and child.may_have_run):
+                raise
+            raise _NoAnswer from None
+        finally:
+            call.mask |= child.mask
+        call.repeats = child.repeats
+        return structs.replace(outcome, degraded=Degradation("capability", name))
+
+
+class _NoAnswer(ReachError):
+    """A fallback had nothing to give, so the error that led to it stands."""
+
+    def __init__(self) -> None:
+        super().__init__(Reason.NO_HEALTHY_NODE, "The fallback had no answer.")
+
+
+def _is_answer(error: ReachError) -> bool:
+    return error.reason not in UNAVAILABILITY
+
+
+def _key(errand: Errand, group: str) -> str:
+    caller, capability = errand.call.caller, errand.capability
+    assert caller
+    arguments = msgspec.json.encode(errand.call.arguments, order="sorted").decode()
+    scope = [caller.agent_id, caller.user_id, capability.name, capability.version, group, arguments]
+    return f"cache/{hashlib.sha256(dump_json(scope)).hexdigest()}"

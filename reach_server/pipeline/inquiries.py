@@ -1,0 +1,102 @@
+"""Reads that the gateway makes on its own authority: a grant's check, and a write's verification."""
+
+from dataclasses import dataclass
+
+from reach_server.access.rights import Rights
+from reach_server.access.roles import Check
+from reach_server.ledger.claim import Claim, State
+from reach_server.ledger.entry import Entry
+from reach_server.ledger.ledger import Ledger
+from reach_server.model.call import Call, Caller
+from reach_server.model.clock import Clock
+from reach_server.model.errors import UNAVAILABILITY, ReachError, Reason
+from reach_server.model.values import Json, dump_json
+from reach_server.pipeline.arguments import prepare_arguments
+from reach_server.pipeline.attempts import Attempts
+from reach_server.pipeline.errand import Errand
+from reach_server.pipeline.recording import Recorder
+from reach_server.pipeline.settings import Verify
+from reach_server.pipeline.snapshot import Snapshot
+
+
+@dataclass
+class Inquiries:
+    """Their answers never come from a fallback, and reach the agent only through `verify.select`."""
+
+    attempts: Attempts
+    ledger: Ledger
+    recorder: Recorder
+    clock: Clock
+
+    async def check(self, call: Call, caller: Caller, snapshot: Snapshot, rights: Rights) -> Rights:
+        """The rights that are left once every check has been asked."""
+        passed, outage = [], None
+        for check, group in rights.checks:
+            try:
+                if await self._passes(check, group, call, caller, snapshot):
+                    passed.append((check, group))
+            except ReachError as error:
+                outage = error
+        if (left := rights.after(passed)).groups:
+            return left
+        if outage:
+            message = "Nothing was sent, because the check that this call needs could not be made."
+            raise ReachError(outage.reason, message, retry_after=outage.retry_after)
+        rules = " or ".join(dict.fromkeys(f"`{check.when.source}`" for check, _ in rights.checks))
+        raise ReachError(Reason.PERMISSION_DENIED, f"Nothing was sent. This is allowed only when {rules}.")
+
+    async def verify(self, entry: Entry, snapshot: Snapshot) -> None:
+        """Settles an unknown write, if its capability declares how and the provider can tell."""
+        claim, asked_at = entry.claim, self.clock()
+        capability = snapshot.capabilities.get(claim.capability)
+        if not capability or not (verify := capability.verify) or claim.question is None:
+            return
+        if claim.state_at(asked_at) is not State.UNKNOWN:
+            return
+        call = Call.begin(verify.capability, asked_at, trace_id=claim.trace_id)
+        call.parent_id, call.purpose, call.mask = claim.call_id, "verify", verify.mask_from(capability.mask)
+        happened, output = await self._verdict(verify, call, claim, snapshot)
+        # A request can sit in the provider's queue, and run after it has been looked for.
+        if happened or (happened is False and asked_at >= claim.lease_end + verify.settle_after):
+            await self.ledger.settle(entry, happened, by=f"verify:{call.id}", output=output)
+
+    async def _passes(self, check: Check, group: str, call: Call, caller: Caller, snapshot: Snapshot) -> bool:
+        arguments = check.arguments_from(
+            call.arguments, snapshot.capabilities[check.capability].input.declared
+        )
+        child = call.child("check", check.capability, self.clock(), check.mask_from(call.mask))
+        try:
+            answer = await self._ask(child, caller, snapshot, arguments, group)
+        except ReachError as error:
+            if error.reason in UNAVAILABILITY or error.reason is Reason.STORE_UNAVAILABLE:
+                raise
+            return False  # "No such order" must look like "not yours", or ids could be tried one by one.
+        return check.when.holds(caller, args=call.arguments, check=answer)
+
+    async def _verdict(
+        self, verify: Verify, call: Call, claim: Claim, snapshot: Snapshot
+    ) -> tuple[bool | None, Json]:
+        try:
+            answer = await self._ask(
+                call, claim.caller, snapshot, claim.question, claim.group, claim.provider
+            )
+            happened = verify.happened.select(answer)
+            output = verify.select.select(answer) if verify.select and happened is True else None
+        except ReachError as error:
+            return False if error.reason is Reason.NOT_FOUND else None, None
+        except ValueError:
+            return None, None
+        return happened if type(happened) is bool else None, output
+
+    async def _ask(
+        self, call: Call, caller: Caller, snapshot: Snapshot, arguments: Json, group: str, provider: str = ""
+    ) -> Json:
+        with self.recorder.recording(call):
+            capability, call.caller = snapshot.capabilities[call.capability], caller
+            call.mask |= capability.mask
+            call.arguments = prepare_arguments(call, caller, capability, dump_json(arguments).decode())
+            nodes = [node for node in capability.nodes if node.group == group]
+            # Another provider of the group may know nothing of this one's writes.
+            nodes = [node for node in nodes if node.provider == provider] or nodes
+            call.outcome = await self.attempts.run(Errand(call, snapshot, capability, nodes))
+            return call.outcome.output

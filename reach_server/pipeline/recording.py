@@ -1,0 +1,43 @@
+"""Writes a call's record on every way out, and lets no foreign exception through."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from reach_server.model.call import Call, Failure
+from reach_server.model.clock import Clock
+from reach_server.model.errors import Delivery, ReachError, Reason, internal_error
+from reach_server.telemetry.record import record_of
+from reach_server.telemetry.records import Records
+
+
+@dataclass
+class Recorder:
+    records: Records
+    clock: Clock
+    in_flight: int = 0
+
+    @contextmanager
+    def recording(self, call: Call) -> Iterator[None]:
+        self.in_flight += 1
+        try:
+            yield
+        except ReachError as error:
+            call.failure = Failure.of(error)
+            raise
+        except asyncio.CancelledError:
+            call.failure = Failure(Reason.CANCELLED.name, _delivery(call), "The caller went away.")
+            raise
+        except Exception as bug:
+            internal = internal_error(bug, _delivery(call))
+            call.failure = Failure.of(internal)
+            raise internal from None
+        finally:
+            self.in_flight -= 1
+            self.records.add(partial(record_of, call, self.clock()))
+
+
+def _delivery(call: Call) -> Delivery:
+    return Delivery.UNKNOWN if call.may_have_run else Delivery.NOT_SENT

@@ -1,0 +1,167 @@
+"""Runs a write under its claim, or answers with what became of the call that claimed it first."""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from reach_server.expressions import fields
+from reach_server.ledger.claim import Claim, State
+from reach_server.ledger.entry import Entry
+from reach_server.ledger.hold import Hold
+from reach_server.ledger.identity import Identity
+from reach_server.ledger.ledger import Ledger
+from reach_server.model.call import Call, Caller, Effect, Outcome
+from reach_server.model.clock import Clock
+from reach_server.model.errors import Delivery, Problem, ReachError, Reason, invalid_arguments
+from reach_server.model.limits import MAX_NAME_LENGTH
+from reach_server.pipeline.attempts import Attempts
+from reach_server.pipeline.errand import Errand
+from reach_server.pipeline.inquiries import Inquiries
+from reach_server.telemetry.record import masked
+
+_FIRST_POLL, _SLOWEST_POLL = 0.005, 0.1
+_VERIFY = "Do not try a new key: verify it, or ask an operator to settle it."
+
+
+@dataclass
+class Writes:
+    ledger: Ledger
+    attempts: Attempts
+    inquiries: Inquiries
+    clock: Clock
+
+    async def once(self, errand: Errand, caller: Caller, send: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        call, errand.write_id = errand.call, str(uuid.uuid4())
+        if errand.capability.effect is Effect.IDEMPOTENT and not call.key:
+            return await send()
+        by_key_alone = errand.snapshot.agents[caller.agent_id].require_keys
+        _check_key(call.key, required=by_key_alone)
+        claim = await self._draft(errand, caller)
+        while isinstance(found := await self.ledger.claim(claim, by_key_alone=by_key_alone), Entry):
+            call.repeats = found.claim.call_id
+            _refuse_unless_a_repeat(claim, found.claim, errand, self.clock())
+            if outcome := await self._outcome_of(found, errand, caller):
+                return outcome
+            call.repeats = ""
+        errand.hold = found
+        return await self._run(errand, found, send)
+
+    async def _run(self, errand: Errand, hold: Hold, send: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        try:
+            outcome = await send()
+        except Exception as error:
+            if errand.capability.effect is not Effect.WRITE or not errand.call.may_have_run:
+                await hold.did_not_happen()
+                raise
+            if not isinstance(error, ReachError):
+                await hold.is_unknown("The gateway failed.")
+                raise
+            await hold.is_unknown(_cause(errand.call))
+            await self._verify(hold.entry, errand)
+            if hold.claim.outcome:
+                return hold.claim.outcome
+            raise _unknown(f"{error.message} The write may have happened. {_VERIFY}", error.detail) from None
+        if not await hold.happened(outcome) and errand.capability.effect is Effect.WRITE:
+            raise _unknown(f"The write was sent, but the gateway could not store its outcome. {_VERIFY}")
+        return outcome
+
+    async def _outcome_of(self, entry: Entry, errand: Errand, caller: Caller) -> Outcome | None:
+        """`None` if the earlier call did nothing, and has left the way clear."""
+        call_id, poll = entry.claim.call_id, _FIRST_POLL
+        while entry.claim.state_at(self.clock()) is State.RUNNING:
+            if errand.call.abandoned:
+                raise _unknown(f"The caller went away while it waited for call {call_id}.")
+            await asyncio.sleep(poll)
+            poll = min(poll * 2, _SLOWEST_POLL)
+            if not (latest := await self.ledger.find(call_id)):
+                return None
+            entry = latest
+        _refuse_another_group(entry.claim, errand)
+        if entry.claim.state_at(self.clock()) is State.UNKNOWN:
+            if entry.claim.effect is Effect.IDEMPOTENT:
+                await self.ledger.settle(entry, happened=False, by="")
+                return None
+            await self._verify(entry, errand)
+        if entry.claim.state_at(self.clock()) is State.UNKNOWN:
+            lead = f"Nothing was sent this time: call {call_id} made the same write, which may have happened."
+            raise _unknown(f"{lead} {_VERIFY}")
+        if entry.claim.outcome:
+            await entry.count_for_session(caller.session_id)
+        return entry.claim.outcome
+
+    async def _verify(self, entry: Entry, errand: Errand) -> None:
+        # If the store cannot take the verdict, the write is still unknown, and the caller must hear that.
+        with suppress(ReachError):
+            await self.inquiries.verify(entry, errand.snapshot)
+
+    async def _draft(self, errand: Errand, caller: Caller) -> Claim:
+        call, capability, question = errand.call, errand.capability, None
+        if verify := capability.verify:
+            declared = errand.snapshot.capabilities[verify.capability].input.declared
+            values = call.arguments | {"write_id": errand.write_id}
+            question = verify.arguments_from(values, declared)
+        # A value that differs in every session would make each repeat look like another write.
+        steady = {
+            name: value
+            for name, value in call.arguments.items()
+            if name not in capability.bind or not capability.bind[name].varies_by_session
+        }
+        dedupe_on = steady if capability.dedupe_on is None else [*capability.dedupe_on, *capability.bind]
+        node = await self.attempts.likely_node(errand)
+        return Claim(
+            call_id=call.id,
+            trace_id=call.trace_id,
+            time=call.time,
+            caller=caller,
+            capability=capability.name,
+            effect=capability.effect,
+            identity=Identity.of(caller, capability.name, call.key, steady, dedupe_on),
+            window=capability.dedupe_window,
+            arguments=masked(call.arguments, fields.under("args", call.mask)),
+            write_id=errand.write_id,
+            provider=node.provider,
+            group=node.group,
+            question=question,
+        )
+
+
+def _check_key(key: str, *, required: bool) -> None:
+    if required and not key:
+        raise invalid_arguments(Problem(("idempotency_key",), "this agent must give one with every write"))
+    if len(key) > MAX_NAME_LENGTH:
+        raise invalid_arguments(Problem(("idempotency_key",), f"has more than {MAX_NAME_LENGTH} characters"))
+
+
+def _refuse_unless_a_repeat(claim: Claim, earlier: Claim, errand: Errand, now: float) -> None:
+    own, other = claim.identity, earlier.identity
+    if own.key and own.key != other.key:
+        if earlier.state_at(now) is State.RUNNING:
+            # Not after a wait: its success would clear the way for the very repeat that is to be stopped.
+            lead = f"Nothing was sent: call {earlier.call_id} is making the same write now."
+            raise _unknown(f"{lead} Repeat it without a key to get its outcome.")
+        lead = f"Nothing was sent: call {earlier.call_id} made the same write, which may have happened."
+        raise _unknown(f"{lead} A new key is no way round that. Verify it, or ask an operator to settle it.")
+    if own.key and own.arguments != other.arguments:
+        message = f"Nothing was sent. Call {earlier.call_id} used this idempotency key with other arguments."
+        raise ReachError(Reason.KEY_CONFLICT, message)
+    _refuse_another_group(earlier, errand)
+
+
+def _refuse_another_group(earlier: Claim, errand: Errand) -> None:
+    if not errand.rights or earlier.group not in errand.rights.groups:
+        message = (
+            f"Nothing was sent. Call {earlier.call_id} made this write in a group that this call cannot use."
+        )
+        raise ReachError(Reason.KEY_CONFLICT, message)
+
+
+def _cause(call: Call) -> str:
+    """Without the provider's words, which can quote masked arguments. The record has those."""
+    failures = (attempt.failure for attempt in call.own_attempts if attempt.failure)
+    return f"Its attempts ended in {', '.join(failure.reason for failure in failures)}."
+
+
+def _unknown(message: str, detail: str = "") -> ReachError:
+    return ReachError(Reason.OUTCOME_UNKNOWN, message, delivery=Delivery.UNKNOWN, detail=detail)

@@ -1,0 +1,72 @@
+"""Stops calling a dead node, and finds out with one call when it is back."""
+
+import logging
+from contextlib import suppress
+from typing import Annotated
+
+import pybreaker
+from pydantic import Field
+
+from reach_server.model.clock import Clock
+from reach_server.model.settings import Duration, Settings
+
+log = logging.getLogger(__name__)
+
+
+class BreakerSettings(Settings):
+    failures: Annotated[int, Field(gt=0)] = 5
+    probe_after: Duration = 30
+    slow_call: Duration | None = None
+
+
+class _Failed(Exception):
+    pass
+
+
+def _replay(good: bool) -> None:
+    if not good:
+        raise _Failed
+
+
+class Breaker:
+    """pybreaker counts and holds the state. It expects one blocking call at a time, so this does the rest."""
+
+    def __init__(self, name: str, settings: BreakerSettings, clock: Clock) -> None:
+        self._machine = pybreaker.CircuitBreaker(settings.failures, name=name, throw_new_error_on_trip=False)
+        self._settings = settings
+        self._clock = clock
+        self._probe_time = 0.0
+        self._probing = False
+        self._openings = 0
+
+    def wait(self) -> float:
+        """The seconds until it admits an attempt: 0 if it would now, and a guess while a probe is out."""
+        if not self._probe_time:
+            return 0
+        return 1 if self._probing else max(self._probe_time - self._clock(), 0)
+
+    def admit(self) -> int:
+        """Call it only when there is no wait. Returns the ticket to pass to `record`."""
+        if self._probe_time:
+            self._machine.half_open()
+            self._probing = True
+        return self._openings
+
+    def record(self, ticket: int, good: bool | None, seconds: float) -> None:
+        """`good` is `None` for an attempt that says nothing about the node."""
+        if ticket != self._openings:
+            return  # It began before the breaker opened, and must not pass for the probe.
+        self._probing = False
+        if self._settings.slow_call and seconds > self._settings.slow_call:
+            good = False
+        if good is None or (good and not self._machine.fail_counter):
+            return
+        with suppress(_Failed):
+            self._machine.call(_replay, good)
+        if self._machine.current_state == pybreaker.STATE_OPEN:
+            self._openings += 1
+            self._probe_time = self._clock() + self._settings.probe_after
+            log.warning("the breaker of %s is open", self._machine.name)
+        elif self._probe_time:
+            self._probe_time = 0
+            log.info("the breaker of %s is closed", self._machine.name)

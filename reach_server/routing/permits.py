@@ -1,0 +1,133 @@
+"""Leave to send one attempt: a closed breaker, no Retry-After in force, a free slot and a token."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from reach_server.model.clock import Clock
+from reach_server.model.errors import ReachError, Reason
+from reach_server.routing.breaker import Breaker
+from reach_server.routing.target import Target
+from reach_server.store.interface import Refused, Store, Take, key_of
+
+T = TypeVar("T", bound=Target)
+
+_UNSTATED_PAUSE = 1.0
+_LONGEST_PAUSE = 60.0
+"""One mistaken Retry-After must not take a node out for a day."""
+
+
+@dataclass(slots=True)
+class _Lane:
+    """One provider's slots, and how many calls wait for it."""
+
+    slots: asyncio.Semaphore
+    waiting: int = 0
+
+
+@dataclass(slots=True)
+class Permit(Generic[T]):
+    node: T
+    _lane: _Lane
+    _breaker: Breaker
+    _ticket: int
+
+    def give_back(self, good: bool | None = None, seconds: float = 0) -> None:
+        self._lane.slots.release()
+        self._breaker.record(self._ticket, good, seconds)
+
+
+class Permits:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+        self._lanes: dict[str, _Lane] = {}
+        self._breakers: dict[str, Breaker] = {}
+        self._paused_until: dict[str, float] = {}
+
+    def breaker(self, node: Target) -> Breaker:
+        if node.id not in self._breakers:
+            self._breakers[node.id] = Breaker(node.id, node.breaker, self._clock)
+        return self._breakers[node.id]
+
+    def pause(self, node: Target, retry_after: float | None) -> None:
+        """The node has asked for less. That holds for every call, not only the one that it told."""
+        until = self._clock() + min(_UNSTATED_PAUSE if retry_after is None else retry_after, _LONGEST_PAUSE)
+        self._paused_until[node.id] = max(until, self._paused_until.get(node.id, 0))
+
+    async def take(self, ranked: Iterable[T], until: float) -> Permit[T]:
+        """For the best node that is free now, or else for the one with the shortest queue."""
+        busy: list[tuple[T, ReachError]] = []
+        for node in ranked:
+            try:
+                return await self._take(node, until=0)
+            except ReachError as error:
+                busy.append((node, error))
+        busy.sort(key=lambda pair: (pair[1].retry_after or 0, self._lanes[pair[0].provider].waiting))
+        for node, _ in busy:
+            if self._lanes[node.provider].waiting < node.max_queue:
+                try:
+                    return await self._take(node, until)
+                except ReachError:
+                    continue
+        raise busy[0][1]
+
+    async def _take(self, node: T, until: float) -> Permit[T]:
+        if node.provider not in self._lanes:
+            self._lanes[node.provider] = _Lane(asyncio.Semaphore(node.max_concurrency))
+        lane, breaker = self._lanes[node.provider], self.breaker(node)
+        lane.waiting += 1
+        try:
+            await self._sit_out_pause(node, until)
+            await self._take_slot(lane, until)
+            try:
+                # After the slot, or tokens taken in turn could all be spent at once when slots come free.
+                await self._take_token(node, until)
+                await self._sit_out_pause(node, until)
+                if wait := breaker.wait():
+                    raise ReachError(Reason.NO_HEALTHY_NODE, "The provider keeps failing.", retry_after=wait)
+            except BaseException:
+                lane.slots.release()
+                raise
+        finally:
+            lane.waiting -= 1
+        return Permit(node, lane, breaker, breaker.admit())
+
+    async def _sit_out_pause(self, node: Target, until: float) -> None:
+        while node.id in self._paused_until:
+            if (wait := self._paused_until[node.id] - self._clock()) <= 0:
+                del self._paused_until[node.id]
+            elif self._paused_until[node.id] > until:
+                raise _rate_limited(wait)
+            else:
+                await asyncio.sleep(wait)
+
+    async def _take_slot(self, lane: _Lane, until: float) -> None:
+        if not lane.slots.locked():
+            await lane.slots.acquire()
+            return
+        if (patience := until - self._clock()) > 0:
+            try:
+                async with asyncio.timeout(patience):
+                    await lane.slots.acquire()
+                    return
+            except TimeoutError:
+                pass
+        message = "The provider has as many calls in hand as it can take. Try again shortly."
+        raise ReachError(Reason.OVERLOADED, message, retry_after=1)
+
+    async def _take_token(self, node: Target, until: float) -> None:
+        if node.rate:
+            take = Take(key_of("bucket", node.rate_bucket), node.rate, max(until - self._clock(), 0))
+            try:
+                (wait,) = await self._store.commit(take)
+            except Refused as refused:
+                raise _rate_limited(refused.value) from None
+            if wait:
+                await asyncio.sleep(wait)
+
+
+def _rate_limited(wait: float) -> ReachError:
+    message = f"The provider's rate is limited. Try again in {wait:.3g} s."
+    return ReachError(Reason.RATE_LIMITED, message, retry_after=wait)
