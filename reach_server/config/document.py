@@ -10,6 +10,8 @@ from decimal import Decimal
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.scanner import Scanner
+from ruamel.yaml.tokens import ScalarToken
 
 from reach_server.model.limits import MAX_DEPTH
 from reach_server.model.values import Json, Path, exact_number
@@ -18,6 +20,7 @@ _MAX_VALUES = 2_000_000
 _MAX_ALIAS_GROWTH = 100
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,999})")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]{1,99})?([eE][+-]?[0-9]{1,3})?")
+_KEY_AND_NO_BREAK_SPACE = re.compile(r"\S*:[\u00a0\u2007\u202f]")
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
 
@@ -27,12 +30,30 @@ class Unreadable(Exception):
         self.message = message
 
 
+class _StrictScanner(Scanner):
+    """Refuses what YAML would silently read as something other than what was meant."""
+
+    def fetch_tag(self) -> None:
+        message = "YAML reads a leading ! as a tag, and drops it. Put the value in quotes"
+        raise Unreadable(self.reader.line + 1, message)
+
+    def fetch_plain(self) -> None:
+        may_be_key = self.allow_simple_key or self.reader.peek() == ":"
+        super().fetch_plain()
+        token: ScalarToken = self.tokens[-1]
+        if may_be_key and _KEY_AND_NO_BREAK_SPACE.match(token.value):
+            message = "a no-break space follows the colon. Type a plain space instead"
+            raise Unreadable(token.start_mark.line + 1, message)
+
+
 class Document:
     def __init__(self, content: bytes) -> None:
         self.duplicates: list[tuple[int, Path]] = []
         self._room = min(_MAX_VALUES, 10_000 + len(content) * _MAX_ALIAS_GROWTH)
+        yaml = YAML(typ="base", pure=True)
+        yaml.Scanner = _StrictScanner
         try:
-            self._root: Node | None = YAML(typ="base", pure=True).compose(content)
+            self._root: Node | None = yaml.compose(content)
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             raise Unreadable(mark.line + 1, f"not valid YAML: {_cause(error)}") from None
