@@ -3,9 +3,7 @@
 from collections.abc import Collection
 from functools import cached_property
 
-from jsonschema_rs import ValidationError
-
-from reach_server.contracts.problems import findings
+from reach_server.contracts.diagnosis import Diagnoser
 from reach_server.contracts.repair import Repair
 from reach_server.contracts.schema import compile_schema
 from reach_server.contracts.shape import Shape
@@ -13,10 +11,7 @@ from reach_server.contracts.visible import published, without
 from reach_server.model.call import Notice, NoticeKind
 from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
 from reach_server.model.limits import MAX_ARGUMENT_BYTES
-from reach_server.model.values import Json, TooDeep, levels, loose_name, parse_json, type_name
-
-# The validator finds every error before it reports one, which takes seconds for a huge wrong list.
-_MAX_VALUES_TO_LIST = 10_000
+from reach_server.model.values import Json, TooDeep, loose_name, parse_json, type_name
 
 
 def parse_arguments(text: str) -> Json:
@@ -36,6 +31,7 @@ class InputContract:
         self._bound = {loose_name(name) for name in bound}
         self._validator = compile_schema(self._schema)
         self._shape = Shape.of(self._schema)
+        self._diagnoser = Diagnoser(self._schema, self._validator, self._shape)
 
     @cached_property
     def schema_json(self) -> str:
@@ -78,16 +74,12 @@ class InputContract:
         return repair.value
 
     def _problems(self, value: Json) -> list[Problem]:
-        if sum(len(parent) for level in levels(value) for parent in level) <= _MAX_VALUES_TO_LIST:
-            return [
-                found.problem for found in findings(self._validator.iter_errors(value), self._shape, value)
-            ]
-        problems = [Problem((), "they are too many to check in full, and may have more problems")]
-        try:
-            self._validator.validate(value)
-        except ValidationError as error:
-            problems[:0] = [found.problem for found in findings([error], self._shape, value)][:100]
-        return problems
+        findings, complete = self._diagnoser.diagnose(value)
+        problems = [found.problem for found in findings]
+        if complete:
+            return problems
+        rest = "may have more problems" if problems else "do not fit the schema"
+        return [*problems[:20], Problem((), f"they are too large or deep to explain in full, and {rest}")]
 
 
 def _too_deep(error: TooDeep) -> ReachError:

@@ -1,6 +1,7 @@
 """The keywords of the two drafts, and a walk over a schema's subschemas."""
 
 from collections.abc import Iterator
+from urllib.parse import unquote
 
 from reach_server.model.values import Json, Path
 
@@ -62,3 +63,24 @@ def subschemas(schema: Json, path: Path = ()) -> Iterator[tuple[Path, dict[str, 
             elif keyword in _SCHEMA_BY_NAME and isinstance(value, dict):
                 for name, item in value.items():
                     yield from subschemas(item, (*path, keyword, name))
+
+
+def recursive_references(schema: Json) -> int:
+    """How many references may lead back to themselves. One that is not a pointer may lead anywhere."""
+    references = [
+        ("".join(f"/{str(step).replace('~', '~0').replace('/', '~1')}" for step in path) + "/", part[keyword])
+        for path, part in subschemas(schema)
+        for keyword in ("$ref", "$dynamicRef")
+        if keyword in part
+    ]
+    inside = {}
+    for target in {target for _, target in references}:
+        start = f"{unquote(target[1:])}/" if target.startswith("#/") else "/"
+        inside[target] = {reference for reference in references if reference[0].startswith(start)}
+    recursive = set()
+    for target in inside:
+        reached = [target]
+        for known in reached:
+            reached += {onward for _, onward in inside[known]}.difference(reached)
+        recursive |= {reference for known in reached for reference in inside[known] if reference[1] == target}
+    return len(recursive)

@@ -5,7 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from reach_server.contracts.conform import drop_selected_nulls, type_xml, unwrap_root
-from reach_server.contracts.problems import Finding, findings
+from reach_server.contracts.diagnosis import Diagnoser
+from reach_server.contracts.problems import Finding
 from reach_server.contracts.schema import compile_schema
 from reach_server.contracts.shape import Shape
 from reach_server.contracts.visible import published
@@ -27,6 +28,7 @@ class OutputContract:
         self._strict = strict
         self._validator = compile_schema(True if schema is None else schema)
         self._shape = Shape.of(True if schema is None else schema)
+        self._diagnoser = Diagnoser(schema, self._validator, self._shape)
         self.schema_json = lru_cache(maxsize=16)(self._publish)
 
     def conform(self, value: Json, *, xml: bool, selected: bool) -> Json:
@@ -39,20 +41,24 @@ class OutputContract:
     def check(self, output: Json) -> Verdict:
         if self._validator.is_valid(output):
             return Verdict([], broken=False)
+        findings, complete = self._diagnoser.diagnose(output)
+        if not findings:
+            return Verdict([Problem((), "it is too large or deep to say where")], broken=self._strict)
         # One change at the provider shows in every row, and is reported once.
         first: dict[object, Finding] = {}
         counts: Counter[object] = Counter()
-        for found in findings(self._validator.iter_errors(output), self._shape, output):
+        for found in findings:
             kind = *(step for step in found.problem.path if isinstance(step, str)), found.problem.message
             first.setdefault(kind, found)
             counts[kind] += 1
         worst = sorted(first, key=lambda kind: not first[kind].breaking)[:_MAX_PROBLEMS]
-        mismatches = [_counted(first[kind].problem, counts[kind]) for kind in worst]
+        mismatches = [_counted(first[kind].problem, counts[kind], complete) for kind in worst]
         return Verdict(mismatches, broken=self._strict or any(found.breaking for found in first.values()))
 
     def _publish(self, hidden: Fields) -> str:
         return "" if self._schema is None else published(self._schema, hidden)
 
 
-def _counted(problem: Problem, count: int) -> Problem:
-    return problem if count == 1 else Problem(problem.path, f"{problem.message} (in {count} places)")
+def _counted(problem: Problem, count: int, complete: bool) -> Problem:
+    places = f"{count} places" if complete else f"{count} places or more"
+    return problem if count == 1 else Problem(problem.path, f"{problem.message} (in {places})")

@@ -28,7 +28,7 @@ def findings(errors: Iterable[ValidationError], root: Shape, value: Json) -> Ite
         shape = root.at(value, path).narrowed(type_name(error.instance))
         match error.kind.name:
             case "type":
-                yield Finding(Problem(path, _wrong_type(error.kind.value, error.instance)), True)
+                yield Finding(Problem(path, wrong_type(error.kind.value, error.instance)), True)
             case "required":
                 expected = _describe(shape.child(error.kind.value))
                 yield Finding(Problem((*path, error.kind.value), f"is required, but missing{expected}"), True)
@@ -65,7 +65,7 @@ def _union_findings(error: ValidationError, path: Path, root: Shape, value: Json
             wrong_tag = any(e.kind.name in ("const", "enum") for e in branch)
             takers.append((wrong_tag, list(findings(branch, root, value))))
     if not takers:
-        return [Finding(Problem(path, _wrong_type(types, error.instance)), True)]
+        return [Finding(Problem(path, wrong_type(types, error.instance)), True)]
     return min(takers, key=lambda taker: (taker[0], sum(f.breaking for f in taker[1]), len(taker[1])))[1]
 
 
@@ -82,7 +82,7 @@ def _path_in(value: Json, steps: Sequence[str | int]) -> Path:
     return tuple(path)
 
 
-def _wrong_type(expected: list[str], value: Json) -> str:
+def wrong_type(expected: list[str], value: Json) -> str:
     return f"expected {' or '.join(dict.fromkeys(expected))}, but got {type_name(value)}"
 
 

@@ -3,7 +3,7 @@
 The validator says whether a value fits. Repair and XML need to know what would fit, and ask here.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -64,6 +64,7 @@ class Shape:
     def __init__(self, graph: _Graph, parts: list[_Part]) -> None:
         self._graph = graph
         self._parts = parts
+        self.is_blank = not parts
         self._narrowed: dict[str, Shape] = {}
 
     @staticmethod
@@ -87,6 +88,17 @@ class Shape:
             shape = self._graph.shape(parts)
             self._narrowed[kind] = shape if shape is self else shape.narrowed(kind)
         return self._narrowed[kind]
+
+    def decided(self, kind: str, choose: Callable[[list["Shape"]], list["Shape"]]) -> "Shape":
+        """As `narrowed`, where `choose` thins out the branches that take this type."""
+        if not self._unions:
+            return self
+        parts = list(self._parts)
+        for union in self._unions:
+            if len(chosen := choose([branch for branch in union if kind in branch.types])) == 1:
+                parts += chosen[0]._parts
+        shape = self._graph.shape(parts)
+        return shape if shape is self else shape.decided(kind, choose)
 
     def alternatives(self) -> list["Shape"]:
         """This shape and every branch of its unions."""
