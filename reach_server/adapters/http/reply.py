@@ -6,7 +6,7 @@ from email.utils import parsedate_to_datetime
 
 from reach_server.adapters.http.casing import to_snake
 from reach_server.adapters.http.document import Document, read_document
-from reach_server.adapters.http.settings import HttpNode
+from reach_server.adapters.http.settings import ErrorMap, HttpNode
 from reach_server.adapters.http.transport import Response
 from reach_server.adapters.interface import Reply
 from reach_server.expressions.selector import Selector
@@ -68,11 +68,10 @@ class ReplyReader:
 
     def _raise_if_error(self, response: Response, document: Document, redactor: Redactor, now: float) -> None:
         errors, status = self._node.errors, response.status
-        code = _text_at(errors.code, document)
-        meaning = errors.map.get(code) if code else None
-        if status >= 300 and meaning in (None, "OK"):
-            meaning = errors.map.get(str(status))
-        if meaning == "OK" or (status < 300 and not code):
+        found = _value_at(errors.code, document)
+        code = _code_text(found, errors)
+        meaning = _meaning(errors, code, status)
+        if meaning == "OK" or (status < 300 and not code and not meaning):
             return
         reason, delivery = _mapped(meaning) if meaning else _by_status(status)
         said = _text_at(errors.message or (_XML_MESSAGE if document.xml else _USUAL_MESSAGE), document)
@@ -93,6 +92,23 @@ class ReplyReader:
         )
 
 
+def _code_text(found: Json, errors: ErrorMap) -> str:
+    """`error: false` is no code, but `ok: false` is one, and only the map can tell which this is."""
+    false_is_a_code = "false" in errors.map or errors.map.get("true") == "OK"
+    absent = found is None or found in ([], {}) or (found is False and not false_is_a_code)
+    return "" if absent else as_text(found).strip()
+
+
+def _meaning(errors: ErrorMap, code: str, status: int) -> str | None:
+    of_code, of_status = errors.map.get(code) if code else None, errors.map.get(str(status))
+    if of_code not in (None, "OK"):
+        return of_code
+    # Codes and statuses share the map, so beside a code, 200 or a 2xx that is OK may be one of the codes.
+    if code and status < 300 and (status == 200 or of_status in (None, "OK")):
+        return of_code
+    return of_status
+
+
 def _mapped(meaning: str) -> tuple[Reason, Delivery]:
     in_doubt = meaning in ("TIMEOUT", "OUTCOME_UNKNOWN")
     return Reason[meaning], Delivery.UNKNOWN if in_doubt else Delivery.REJECTED
@@ -108,13 +124,18 @@ def _by_status(status: int) -> tuple[Reason, Delivery]:
     return Reason.PROVIDER_REJECTED, Delivery.UNKNOWN if in_doubt else Delivery.REJECTED
 
 
-def _text_at(selector: Selector | None, document: Document) -> str:
+def _value_at(selector: Selector | None, document: Document) -> Json:
     try:
-        found: Json = selector.select(document.value, xml=document.xml) if selector else None
+        found = selector.select(document.value, xml=document.xml) if selector else None
     except ValueError:
-        return ""
+        return None
     if document.xml and isinstance(found, dict) and all(key[0] in "@#" for key in found):
-        found = found.get("#text")
+        return found.get("#text")
+    return found
+
+
+def _text_at(selector: Selector | None, document: Document) -> str:
+    found = _value_at(selector, document)
     return "" if found is None or found is False or found in ([], {}) else as_text(found).strip()
 
 
