@@ -33,3 +33,24 @@ def test_a_2xx_can_be_an_error(serve, api, errors, answer, reason):
 def test_a_success_stays_one(serve, api, errors, body):
     api.answer(reply(body))
     assert serve(node={"errors": errors}).invoke("do").output == body
+
+
+ORDER = {"margin": "m-0042"}
+
+
+@pytest.mark.parametrize(
+    ("errors", "body", "ending"),
+    [
+        ({}, {"error": {"code": "LOCKED", "order": ORDER}}, "(HTTP 409)."),
+        ({}, {"message": ORDER, "title": "Locked"}, ": Locked"),
+        ({}, {"errors": ["one", {"message": "two", "order": ORDER}, ORDER, [ORDER]]}, ": one; two"),
+        ({}, {"detail": [{"msg": "one", "input": ORDER}, {"detail": ORDER}]}, ": one"),
+        ({"message": "why"}, {"why": ORDER}, "(HTTP 409)."),
+        ({"code": "error"}, {"error": ORDER}, "(HTTP 409)."),
+    ],
+)
+def test_only_the_words_of_an_error_are_passed_on(serve, api, errors, body, ending):
+    gateway = serve(node={"errors": errors})
+    api.answer(reply(body, 409))
+    assert str(gateway.refusal("do")).endswith(ending)
+    assert "m-0042" not in str(gateway.records())

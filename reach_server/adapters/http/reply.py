@@ -34,10 +34,11 @@ _WORDS = {
     Reason.OUTCOME_UNKNOWN: "The provider does not know the outcome",
 }
 # Only these are passed on: the rest of an error's body can hold fields that are hidden or masked.
-_USUAL_MESSAGE = Selector(
-    "message || error.message || error_description || detail || error || errors || msg || title"
-)
-_XML_MESSAGE = Selector("Envelope.Body.Fault.faultstring || (*.message | [0]) || (*.Message | [0])")
+_USUAL_MESSAGES = [
+    Selector(path)
+    for path in ("message", "error.message", "error_description", "detail", "error", "errors", "msg", "title")
+]
+_XML_MESSAGES = [Selector("Envelope.Body.Fault.faultstring || (*.message | [0]) || (*.Message | [0])")]
 
 
 class ReplyReader:
@@ -74,10 +75,10 @@ class ReplyReader:
         if meaning == "OK" or (status < 300 and not code and not meaning):
             return
         reason, delivery = _mapped(meaning) if meaning else _by_status(status)
-        said = _text_at(errors.message or (_XML_MESSAGE if document.xml else _USUAL_MESSAGE), document)
-        said = said or (document.value if isinstance(document.value, str) else "")
+        said = _providers_words(errors, document)
         said = shorten(re.sub(r"\s+", " ", redactor.text(said)).strip(), 500)
-        source = f"code {shorten(redactor.text(code), 80)}" if code else f"HTTP {status}"
+        quotable = code and not isinstance(found, dict | list)
+        source = f"code {shorten(redactor.text(code), 80)}" if quotable else f"HTTP {status}"
         message = f"{_WORDS.get(reason, 'The provider refused the call')} ({source})"
         if 300 <= status < 400:
             message += ": it answered with a redirect, and those are never followed"
@@ -134,9 +135,18 @@ def _value_at(selector: Selector | None, document: Document) -> Json:
     return found
 
 
-def _text_at(selector: Selector | None, document: Document) -> str:
-    found = _value_at(selector, document)
-    return "" if found is None or found is False or found in ([], {}) else as_text(found).strip()
+def _providers_words(errors: ErrorMap, document: Document) -> str:
+    usual = _XML_MESSAGES if document.xml else _USUAL_MESSAGES
+    for selector in [errors.message] if errors.message else usual:
+        found = _value_at(selector, document)
+        if words := "; ".join(filter(None, map(_message_of, found if isinstance(found, list) else [found]))):
+            return words
+    return document.value if isinstance(document.value, str) else ""
+
+
+def _message_of(item: Json) -> str:
+    texts = map(item.get, ("message", "msg", "detail", "#text")) if isinstance(item, dict) else [item]
+    return next((text for text in texts if isinstance(text, str) and text.strip()), "")
 
 
 def _retry_after(header: str | None, now: float) -> float | None:
