@@ -181,3 +181,32 @@ def test_struct_arguments_keep_integers_whole_and_refuse_what_a_double_cannot_ho
         invoke({"ids": [9007199254740993]})
     assert from_rpc_error(raised.value).problems[0][0] == "ids[0]"
     assert len(api.seen) == 1
+
+
+LIMITED = {"properties": {"max_cents": {"type": "integer", "maximum": 500}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "arguments"),
+    [
+        (LIMITED, {"maxCents": 999}),
+        (LIMITED, {"max_cents": 1, "MAX-CENTS": 999}),
+        (LIMITED, {"maxCents": 1, "MaxCents": 2}),
+        ({"if": {"required": ["a"]}, "then": LIMITED}, {"a": 1, "maxCents": 999}),
+        (
+            {"anyOf": [{"properties": {"rows": {"items": LIMITED}}}, {"required": ["b"]}]},
+            {"rows": [{"maxCents": 999}]},
+        ),
+    ],
+)
+def test_another_spelling_does_not_get_past_the_schema(serve, api, schema, arguments):
+    error = serve(input_schema=schema, node={"camel_case": True}).refusal("do", arguments)
+    assert (error.reason, api.seen) == ("INVALID_ARGUMENTS", [])
+
+
+def test_another_spelling_is_renamed_before_a_condition_reads_it(serve, api):
+    allow = [{"capabilities": ["do"], "when": "!has(args.max_cents) || args.max_cents < 100"}]
+    gateway = serve(input_schema=LIMITED, allow=allow)
+    assert (gateway.refusal("do", {"maxCents": 400}).reason, api.seen) == ("PERMISSION_DENIED", [])
+    (notice,) = gateway.invoke("do", {"maxCents": 5, "otherName": 1}).notices
+    assert (notice.path, api.last.json) == ("max_cents", {"max_cents": 5, "otherName": 1})

@@ -9,6 +9,7 @@ DRAFT_7 = "http://json-schema.org/draft-07/schema"
 DRAFT_2020 = "https://json-schema.org/draft/2020-12/schema"
 
 REPAIR_KEYWORDS = ("aliases", "normalize")
+CONSEQUENCES = ("then", "else", "dependentSchemas", "dependencies")
 
 _SCHEMA_BY_NAME = {
     "properties",
@@ -52,17 +53,20 @@ def draft_of(schema: Json) -> str:
 
 
 def subschemas(schema: Json, path: Path = ()) -> Iterator[tuple[Path, dict[str, Json]]]:
-    if isinstance(schema, list):
-        for index, item in enumerate(schema):
-            yield from subschemas(item, (*path, index))
-    elif isinstance(schema, dict):
+    if isinstance(schema, dict):
         yield path, schema
-        for keyword, value in schema.items():
-            if keyword in _SCHEMA_OR_LIST:
-                yield from subschemas(value, (*path, keyword))
-            elif keyword in _SCHEMA_BY_NAME and isinstance(value, dict):
-                for name, item in value.items():
-                    yield from subschemas(item, (*path, keyword, name))
+        for steps, child in children(schema):
+            yield from subschemas(child, (*path, *steps))
+
+
+def children(schema: dict[str, Json]) -> Iterator[tuple[Path, Json]]:
+    for keyword, value in schema.items():
+        if keyword in _SCHEMA_OR_LIST and isinstance(value, list):
+            yield from (((keyword, index), item) for index, item in enumerate(value))
+        elif keyword in _SCHEMA_OR_LIST:
+            yield (keyword,), value
+        elif keyword in _SCHEMA_BY_NAME and isinstance(value, dict):
+            yield from (((keyword, name), item) for name, item in value.items())
 
 
 def recursive_references(schema: Json) -> int:

@@ -7,8 +7,18 @@ from decimal import Decimal
 
 from reach_server.contracts.shape import Shape
 from reach_server.model.call import Notice, NoticeKind
+from reach_server.model.errors import Problem, invalid_arguments
 from reach_server.model.limits import MAX_DEPTH
-from reach_server.model.values import Json, Path, TooDeep, as_text, dump_json, parse_json, type_name
+from reach_server.model.values import (
+    Json,
+    Path,
+    TooDeep,
+    as_text,
+    dump_json,
+    loose_name,
+    parse_json,
+    type_name,
+)
 
 _MAX_NOTICES = 50
 
@@ -19,11 +29,12 @@ class Repair:
         self.filled = False
         self.notices: list[Notice] = []
         self.count = 0
-        self.value = self._repair(shape, value, ())
+        self.value = self._repair(shape, shape, value, ())
         if (unlisted := self.count - len(self.notices)) > 0:
             self.notices.append(Notice(NoticeKind.REPAIRED, (), f"{unlisted} more repairs were made."))
 
-    def _repair(self, shape: Shape, value: Json, path: Path) -> Json:
+    def _repair(self, shape: Shape, possible: Shape, value: Json, path: Path) -> Json:
+        """`shape` is what certainly applies to the value, and `possible` is all that may."""
         if len(path) > MAX_DEPTH:
             raise TooDeep
         value = self._resolve_alias(shape, value, path)
@@ -34,25 +45,46 @@ class Repair:
             case str():
                 return self._match_enum(shape, self._normalize(shape, value, path), path)
             case list():
-                return [self._repair(shape.child(i), item, (*path, i)) for i, item in enumerate(value)]
+                return [
+                    self._repair(shape.child(i), possible.widened.child(i), item, (*path, i))
+                    for i, item in enumerate(value)
+                ]
             case dict():
-                return self._repair_object(shape, value, path)
+                return self._repair_object(shape, possible.widened, value, path)
         return value
 
-    def _repair_object(self, shape: Shape, value: dict[str, Json], path: Path) -> dict[str, Json]:
+    def _repair_object(
+        self, shape: Shape, possible: Shape, value: dict[str, Json], path: Path
+    ) -> dict[str, Json]:
         repaired = {}
-        for name, item in value.items():
+        for name, item in self._respell(possible, value, path).items():
             child = shape.child(name)
             if item is None and "null" not in child.types and name not in shape.required:
                 self._note((*path, name), "It cannot be null, and is optional, so it was left out.")
             else:
-                repaired[name] = self._repair(child, item, (*path, name))
+                repaired[name] = self._repair(child, possible.child(name), item, (*path, name))
         if self._fill_defaults:
             for name, default in shape.defaults.items():
                 if name not in repaired and type_name(default) in shape.child(name).types:
                     repaired[name] = default
                     self.filled = True
         return repaired
+
+    def _respell(self, shape: Shape, value: dict[str, Json], path: Path) -> dict[str, Json]:
+        """A provider may read `maxCents` as `max_cents`, so it must not pass as some unchecked field."""
+        if not shape.spellings or value.keys() <= shape.properties.keys():
+            return value
+        respelt = {}
+        for sent, item in value.items():
+            names = shape.spellings.get(loose_name(sent), [sent])
+            name = sent if sent in names else names[0]
+            if name != sent:
+                if len(names) > 1 or name in value or name in respelt:
+                    message = f"is another spelling of {' or '.join(names)}. Give it once, as declared"
+                    raise invalid_arguments(Problem((*path, sent), message))
+                self._note((*path, name), "Its name was spelt another way, and was read as this one.")
+            respelt[name] = item
+        return respelt
 
     def _convert(self, shape: Shape, value: Json, path: Path) -> Json:
         converted = _other_reading(value, shape.types)

@@ -11,9 +11,9 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT7, DRAFT202012
 
-from reach_server.contracts.keywords import DRAFT_7, draft_of
+from reach_server.contracts.keywords import CONSEQUENCES, DRAFT_7, children, draft_of
 from reach_server.contracts.normalizers import Normalizer, compile_normalizers
-from reach_server.model.values import Json, type_name
+from reach_server.model.values import Json, loose_name, type_name
 
 ANY_TYPE = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 
@@ -106,6 +106,27 @@ class Shape:
         for shape in shapes:
             shapes += [branch for union in shape._unions for branch in union if branch not in shapes]
         return shapes
+
+    @cached_property
+    def widened(self) -> "Shape":
+        """With every schema that may have a say at this place, whichever branch or condition holds."""
+        return self.joined_with("anyOf", "oneOf", "if", "not", *CONSEQUENCES)
+
+    def joined_with(self, *keywords: str) -> "Shape":
+        parts = list(self._parts)
+        for part in self._parts:
+            own = {keyword: part.schema[keyword] for keyword in keywords if keyword in part.schema}
+            parts += [self._graph.inside(part, schema) for _, schema in children(own)]
+        shape = self._graph.shape(parts)
+        return shape if shape is self else shape.joined_with(*keywords)
+
+    @cached_property
+    def spellings(self) -> dict[str, list[str]]:
+        """The declared names, by their loose name."""
+        spellings: dict[str, list[str]] = {}
+        for name in sorted({*self.properties, *self.required}):
+            spellings.setdefault(loose_name(name), []).append(name)
+        return spellings
 
     def schemas(self) -> Iterator[dict[str, Json]]:
         return (part.schema for part in self._parts)
