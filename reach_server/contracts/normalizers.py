@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import re2
 
+from reach_server.model.allowance import Allowance
 from reach_server.model.values import Json, as_text
 
-Normalizer = Callable[[str], str]
+Normalizer = Callable[[str, Allowance], str]
 
-_PLAIN: dict[str, Normalizer] = {"trim": str.strip, "upper": str.upper, "lower": str.lower}
+_PLAIN: dict[str, Callable[[str], str]] = {"trim": str.strip, "upper": str.upper, "lower": str.lower}
 _USAGE = "expected a list of steps: trim, upper, lower, {pad: WIDTH} or {replace: REGEX, with: TEXT}"
 
 
@@ -21,13 +22,13 @@ def compile_normalizers(steps: Json) -> list[Normalizer]:
 def _compile(step: Json) -> Normalizer:
     match step:
         case str() if step in _PLAIN:
-            return _PLAIN[step]
+            return lambda text, _: _PLAIN[step](text)
         case {"pad": int(width), **rest} if rest.keys() <= {"with"}:
             fill = as_text(rest.get("with", "0"))
             if len(fill) != 1:
                 raise ValueError("pad takes one character to fill with")
             # Padding nothing would make up a value.
-            return lambda text: text and text.rjust(width, fill)
+            return lambda text, _: text and text.rjust(width, fill)
         case {"replace": str(pattern), "with": replacement} if len(step) == 2:
             return _replacer(pattern, as_text(replacement))
     raise ValueError(_USAGE)
@@ -46,4 +47,11 @@ def _replacer(pattern: str, replacement: str) -> Normalizer:
         always.sub(replacement, "")
     except (IndexError, ValueError):
         raise ValueError("`with` names a group that the pattern lacks. Groups are \\1, \\2, ...") from None
-    return lambda text: str(regex.sub(replacement, text))
+
+    def replace(text: str, replacements: Allowance) -> str:
+        # Each search is a slow trip through Python, and so is the last one, which finds nothing.
+        replaced, count = regex.subn(replacement, text, replacements.left + 1)
+        replacements.spend(count or 1)
+        return str(replaced)
+
+    return replace

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from random import Random
 from typing import Any, NamedTuple
 
@@ -22,10 +23,39 @@ class Finding(NamedTuple):
     """A missing required field or a wrong type: code that trusts the schema would crash on it."""
 
 
+class _Places:
+    """The validator reports a key made of digits as an index, and can drop its leading zeros."""
+
+    def __init__(self, value: Json) -> None:
+        self.value = value
+        self._keys_by_digits: dict[int, dict[str, str]] = {}
+
+    def path(self, steps: Sequence[str | int]) -> Path:
+        path: list[str | int] = []
+        value = self.value
+        for step in steps:
+            if isinstance(value, dict) and step not in value:
+                step = self._key(value, str(step))
+                if step not in value:
+                    break
+            path.append(step)
+            value = value[step]
+        return tuple(path)
+
+    def _key(self, holder: dict[str, Json], digits: str) -> str:
+        if id(holder) not in self._keys_by_digits:
+            self._keys_by_digits[id(holder)] = {key.lstrip("+0"): key for key in reversed(holder)}
+        return self._keys_by_digits[id(holder)].get(digits.lstrip("0"), "")
+
+
 def findings(errors: Iterable[ValidationError], root: Shape, value: Json) -> Iterator[Finding]:
+    return _findings(errors, root, _Places(value))
+
+
+def _findings(errors: Iterable[ValidationError], root: Shape, places: _Places) -> Iterator[Finding]:
     for error in errors:
-        path = _path_in(value, error.instance_path)
-        shape = root.at(value, path).narrowed(type_name(error.instance))
+        path = places.path(error.instance_path)
+        shape = root.at(places.value, path).narrowed(type_name(error.instance))
         match error.kind.name:
             case "type":
                 yield Finding(Problem(path, wrong_type(error.kind.value, error.instance)), True)
@@ -38,7 +68,7 @@ def findings(errors: Iterable[ValidationError], root: Shape, value: Json) -> Ite
                     hint = f" (did you mean '{match}'?)" if match else ""
                     yield Finding(Problem((*path, name), f"is not a declared field{hint}"), False)
             case "anyOf" | "oneOf" if _branches(error):
-                yield from _union_findings(error, path, root, value)
+                yield from _union_findings(error, path, root, places)
             case "enum" | "const" if type_name(error.instance) not in shape.types | {"number"}:
                 yield Finding(
                     Problem(path, f"{_rule(error, shape)}, but got {type_name(error.instance)}"), True
@@ -53,7 +83,7 @@ def _branches(error: ValidationError) -> list[list[ValidationError]]:
     return branches if all(branches) else []
 
 
-def _union_findings(error: ValidationError, path: Path, root: Shape, value: Json) -> list[Finding]:
+def _union_findings(error: ValidationError, path: Path, root: Shape, places: _Places) -> list[Finding]:
     """Those of the nearest branch, among the ones that take the value's type."""
     takers, types = [], []
     for branch in _branches(error):
@@ -63,23 +93,10 @@ def _union_findings(error: ValidationError, path: Path, root: Shape, value: Json
         else:
             # A failed `const` or `enum` is usually the tag that says that this is another branch.
             wrong_tag = any(e.kind.name in ("const", "enum") for e in branch)
-            takers.append((wrong_tag, list(findings(branch, root, value))))
+            takers.append((wrong_tag, list(_findings(branch, root, places))))
     if not takers:
         return [Finding(Problem(path, wrong_type(types, error.instance)), True)]
     return min(takers, key=lambda taker: (taker[0], sum(f.breaking for f in taker[1]), len(taker[1])))[1]
-
-
-def _path_in(value: Json, steps: Sequence[str | int]) -> Path:
-    """The validator reports a key made of digits as an index, and can drop its leading zeros."""
-    path: list[str | int] = []
-    for step in steps:
-        if isinstance(value, dict) and step not in value:
-            step = next((key for key in value if key.lstrip("+0") == str(step).lstrip("0")), "")
-        if isinstance(value, dict) and step not in value:
-            break
-        path.append(step)
-        value = value[step]
-    return tuple(path)
 
 
 def wrong_type(expected: list[str], value: Json) -> str:
@@ -115,6 +132,7 @@ class _FirstChoice(Random):
         return low
 
 
+@lru_cache(maxsize=1024)
 def _made_up_example(pattern: str) -> str:
     try:
         example = Xeger(_FirstChoice()).xeger(pattern)

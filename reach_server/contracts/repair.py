@@ -6,14 +6,16 @@ Anything with two readings, such as "1,000", "yes" or "007" for a number, is lef
 from decimal import Decimal
 
 from reach_server.contracts.shape import Shape
+from reach_server.model.allowance import Allowance
 from reach_server.model.call import Notice, NoticeKind
 from reach_server.model.errors import Problem, invalid_arguments
-from reach_server.model.limits import MAX_DEPTH
+from reach_server.model.limits import MAX_DEPTH, MAX_REPLACEMENTS
 from reach_server.model.values import (
     Json,
     Path,
     TooDeep,
     as_text,
+    can_write_out,
     dump_json,
     loose_name,
     parse_json,
@@ -26,6 +28,7 @@ _MAX_NOTICES = 50
 class Repair:
     def __init__(self, shape: Shape, value: Json, *, fill_defaults: bool = True) -> None:
         self._fill_defaults = fill_defaults
+        self._replacements = Allowance(MAX_REPLACEMENTS, "replacements to be normalized")
         self.filled = False
         self.notices: list[Notice] = []
         self.count = 0
@@ -111,7 +114,7 @@ class Repair:
     def _normalize(self, shape: Shape, text: str, path: Path) -> str:
         normal = text
         for normalizer in shape.normalizers:
-            normal = normalizer(normal)
+            normal = normalizer(normal, self._replacements)
         if normal != text:
             self._note(path, "It was rewritten into the form that this field declares.")
         return normal
@@ -140,7 +143,9 @@ def _other_reading(value: Json, types: frozenset[str]) -> Json:
             return None
         if type_name(value) in types:
             return value
-    elif type(value) in (int, Decimal) and "string" in types and "integer" not in types:
+    if type(value) is Decimal and not can_write_out(value):
+        return None
+    if type(value) in (int, Decimal) and "string" in types and "integer" not in types:
         return as_text(value)
     if type(value) is Decimal and "integer" in types and value == value.to_integral_value():
         return int(value)

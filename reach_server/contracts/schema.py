@@ -6,6 +6,7 @@ import jsonschema_rs
 
 from reach_server.contracts.keywords import DRAFT_7, KEYWORDS, draft_of, subschemas
 from reach_server.contracts.normalizers import compile_normalizers
+from reach_server.contracts.unique_items import UniqueItems
 from reach_server.model.errors import Problem
 from reach_server.model.settings import suggest
 from reach_server.model.values import Json, as_text
@@ -17,7 +18,9 @@ def compile_schema(schema: Json) -> Validator:
     draft = (
         jsonschema_rs.Draft7Validator if draft_of(schema) == DRAFT_7 else jsonschema_rs.Draft202012Validator
     )
-    return draft(schema, offline=True, validate_formats=False, mask="the value")
+    return draft(
+        schema, offline=True, validate_formats=False, mask="the value", keywords={"uniqueItems": UniqueItems}
+    )
 
 
 def schema_mistakes(schema: Json) -> list[Problem]:

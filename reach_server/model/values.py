@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from reach_server.model.limits import MAX_DEPTH, MAX_DIGITS
+from reach_server.model.limits import MAX_DEPTH, MAX_DIGITS, MAX_ZEROS_WRITTEN
 
 Json = Any
 Path = tuple[str | int, ...]
@@ -82,11 +82,16 @@ def type_name(value: Json) -> str:
     return _TYPE_NAMES[type(value)]
 
 
+def can_write_out(number: Decimal) -> bool:
+    """Without its exponent, the five bytes of 1e999 would be a thousand."""
+    return number.adjusted() >= -MAX_ZEROS_WRITTEN and int(number.as_tuple().exponent) <= MAX_ZEROS_WRITTEN
+
+
 def as_text(value: Json) -> str:
     """A value as it is written in a URL, a header, a form or XML: `true`, `10000000`."""
     if type(value) is str:
         return value
-    if type(value) is Decimal:
+    if type(value) is Decimal and can_write_out(value):
         return format(value, "f")
     return dump_json(value).decode()
 

@@ -1,33 +1,45 @@
-"""A request's body in each format, and the pairs of a query or a form."""
+"""A request's body in each format, and its query."""
 
 import base64
 import re
-from collections.abc import Iterator
-from urllib.parse import urlencode
+from collections.abc import Callable, Iterable, Iterator
+from urllib.parse import quote_plus
 
 import aiohttp
 
 from reach_server.adapters.http.xml import write_xml
+from reach_server.model.allowance import Allowance
+from reach_server.model.limits import MAX_PARTS
 from reach_server.model.values import Json, as_text, dump_json
 
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[ -~]+", re.ASCII)
 
 
-def pairs(fields: dict[str, Json]) -> list[tuple[str, str]]:
-    return [(name, as_text(value)) for name, value in _each(fields)]
+def encode_pairs(groups: Iterable[dict[str, Json]], escape: Callable[[str], str], room: Allowance) -> str:
+    pairs = []
+    for fields in groups:
+        for name, value in _each(fields):
+            pairs.append(f"{escape(name)}={escape(as_text(value))}")
+            room.spend(len(pairs[-1]) + 1)
+    return "&".join(pairs)
 
 
-async def encode_body(kind: str, value: Json) -> tuple[bytes, str]:
+async def encode_body(kind: str, value: Json, room: Allowance) -> tuple[bytes, str]:
     """The bytes and their content type. Raises `ValueError` for what the format cannot hold."""
     match kind:
         case "json":
-            return dump_json(value), "application/json"
+            body = dump_json(value)
+            room.spend(len(body))
+            return body, "application/json"
         case "xml":
-            return write_xml(value), "text/xml; charset=utf-8"
+            return write_xml(value, room), "text/xml; charset=utf-8"
         case "form":
-            return urlencode(pairs(value)).encode(), "application/x-www-form-urlencoded"
+            return encode_pairs([value], quote_plus, room).encode(), "application/x-www-form-urlencoded"
     form = aiohttp.FormData(default_to_multipart=True)
+    parts = Allowance(MAX_PARTS, "parts in a multipart body")
     for name, item in _each(value):
+        parts.spend(1)
+        room.spend(len(quote_plus(name)) + len(as_text(item).encode()))
         _check_name(name)
         if isinstance(item, dict) and "filename" in item and ("text" in item or "base64" in item):
             _add_file(form, name, item)

@@ -3,22 +3,24 @@
 import re
 from collections.abc import Collection, Iterator
 from functools import partial
-from urllib.parse import parse_qsl, quote, urlencode
+from urllib.parse import parse_qsl, quote
 
 from multidict import CIMultiDict
 from yarl import URL
 
-from reach_server.adapters.http.bodies import encode_body, pairs
+from reach_server.adapters.http.bodies import encode_body, encode_pairs
 from reach_server.adapters.http.casing import to_camel
 from reach_server.adapters.http.settings import HttpNode
 from reach_server.adapters.http.transport import Request
 from reach_server.adapters.http.xml import NOT_XML_TEXT
 from reach_server.expressions.template import ABSENT, Template, TextTemplate, look_up
+from reach_server.model.allowance import Allowance
 from reach_server.model.errors import Problem, invalid_arguments
+from reach_server.model.limits import MAX_REQUEST_BYTES
 from reach_server.model.values import Json, Path, as_text, loose_name
 
 _NOT_HEADER_TEXT = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-_one_segment = partial(quote, safe="")
+_escape = partial(quote, safe="")
 
 
 class RequestBuilder:
@@ -44,14 +46,17 @@ class RequestBuilder:
 
     async def build(self, arguments: dict[str, Json]) -> Request:
         rest = self._unused(arguments)
-        target = self._path(arguments) + self._query_string(arguments, {} if self._rest_in_body else rest)
+        # A list repeats its name, so small arguments can make a huge request.
+        room = Allowance(MAX_REQUEST_BYTES, "bytes as a request")
+        query = self._query_string(arguments, {} if self._rest_in_body else rest, room)
+        target = self._path(arguments) + query
         request = Request(self._node.method, self._origin, target, self._headers(arguments))
         if (
             self._has_body
             and (body := self._body(arguments, rest if self._rest_in_body else {})) is not ABSENT
         ):
             try:
-                request.body, content_type = await encode_body(self._node.format, self._cased(body))
+                request.body, content_type = await encode_body(self._node.format, self._cased(body), room)
             except ValueError as error:
                 problems = _holding(NOT_XML_TEXT, arguments, (), "XML") if self._node.format == "xml" else ()
                 raise invalid_arguments(*problems or [Problem((), str(error))]) from None
@@ -74,19 +79,19 @@ class RequestBuilder:
                     raise invalid_arguments(
                         Problem(place, "is part of the URL, so it cannot be missing or empty")
                     )
-            text = str(segment.text(arguments, _one_segment))
+            text = str(segment.text(arguments, _escape))
             if segment.placeholders and text in (".", ".."):
                 raise invalid_arguments(Problem(segment.placeholders[0], "cannot be '.' or '..' in a URL"))
             segments.append(text)
         return "/".join(segments)
 
-    def _query_string(self, arguments: dict[str, Json], rest: dict[str, Json]) -> str:
+    def _query_string(self, arguments: dict[str, Json], rest: dict[str, Json], room: Allowance) -> str:
         if not self._query and not rest:
             return ""
         filled = [{name: value} for name, t in self._query if (value := t.fill(arguments)) is not ABSENT]
         names = {name for name, _ in self._query}
         filled.append({name: value for name, value in rest.items() if name not in names})
-        query = urlencode([pair for fields in filled for pair in pairs(self._cased(fields))], quote_via=quote)
+        query = encode_pairs(map(self._cased, filled), _escape, room)
         return f"?{query}" if query else ""
 
     def _headers(self, arguments: dict[str, Json]) -> CIMultiDict[str]:

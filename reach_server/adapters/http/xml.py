@@ -4,6 +4,8 @@ import re
 
 from lxml import etree
 
+from reach_server.model.allowance import Allowance
+from reach_server.model.limits import MAX_REQUEST_BYTES
 from reach_server.model.values import Json, as_text, check_depth
 
 _XSI = "{http://www.w3.org/2001/XMLSchema-instance}"
@@ -13,21 +15,21 @@ _STATES_ITS_ENCODING = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|<\?xml[^>]*e
 NOT_XML_TEXT = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
-def write_xml(document: dict[str, Json]) -> bytes:
+def write_xml(document: dict[str, Json], room: Allowance) -> bytes:
     """Raises `ValueError` for a name or a character that XML cannot hold."""
     ((name, content),) = document.items()
-    root = _element(None, name, content, {"xml": "http://www.w3.org/XML/1998/namespace"})
+    root = _element(None, name, content, {"xml": "http://www.w3.org/XML/1998/namespace"}, room)
     return etree.tostring(root, xml_declaration=True, encoding="UTF-8")
 
 
 def check_xml_template(source: Json) -> None:
     if not isinstance(source, dict) or len(source) != 1 or isinstance(next(iter(source.values())), list):
         raise ValueError("an XML body has one key, its root element")
-    write_xml(source)
+    write_xml(source, Allowance(MAX_REQUEST_BYTES, "bytes"))
 
 
 def _element(
-    parent: etree._Element | None, name: str, content: Json, spaces: dict[str, str]
+    parent: etree._Element | None, name: str, content: Json, spaces: dict[str, str], room: Allowance
 ) -> etree._Element:
     if not isinstance(content, dict):
         content = {"#text": content}
@@ -37,6 +39,8 @@ def _element(
         _qualify(name, spaces, spaces.get("")),
         {prefix or None: uri for prefix, uri in declared.items()},
     )
+    # The namespaces in scope count too, because each element searches them.
+    room.spend(2 * len(tag.encode()) + len("<></>") + len(spaces))
     element = (
         etree.Element(tag, nsmap=nsmap) if parent is None else etree.SubElement(parent, tag, nsmap=nsmap)
     )
@@ -44,13 +48,18 @@ def _element(
         if value is None or key.partition(":")[0] == "@xmlns":
             continue
         if key == "#text":
-            element.text = as_text(value)
+            element.text = _paid_for(as_text(value), room)
         elif key.startswith("@"):
-            element.set(_qualify(key[1:], spaces, None), as_text(value))
+            element.set(_paid_for(_qualify(key[1:], spaces, None), room), _paid_for(as_text(value), room))
         else:
             for item in value if isinstance(value, list) else [value]:
-                _element(element, key, item, spaces)
+                _element(element, key, item, spaces, room)
     return element
+
+
+def _paid_for(text: str, room: Allowance) -> str:
+    room.spend(len(text.encode()))
+    return text
 
 
 def _qualify(name: str, spaces: dict[str, str], default: str | None) -> str:
