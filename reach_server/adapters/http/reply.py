@@ -39,6 +39,7 @@ _USUAL_MESSAGES = [
     for path in ("message", "error.message", "error_description", "detail", "error", "errors", "msg", "title")
 ]
 _XML_MESSAGES = [Selector("Envelope.Body.Fault.faultstring || (*.message | [0]) || (*.Message | [0])")]
+_MAX_SEARCHED = 20_000
 
 
 class ReplyReader:
@@ -75,7 +76,7 @@ class ReplyReader:
         if meaning == "OK" or (status < 300 and not code and not meaning):
             return
         reason, delivery = _mapped(meaning) if meaning else _by_status(status)
-        said = _providers_words(errors, document)
+        said = shorten(_providers_words(errors, document), _MAX_SEARCHED)
         said = shorten(re.sub(r"\s+", " ", redactor.text(said)).strip(), 500)
         quotable = code and not isinstance(found, dict | list)
         source = f"code {shorten(redactor.text(code), 80)}" if quotable else f"HTTP {status}"
