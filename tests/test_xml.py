@@ -129,3 +129,18 @@ def test_a_request_with_namespaces_attributes_and_lists(serve, api):
 def test_what_xml_cannot_hold_is_refused(serve, api, arguments):
     assert serve(node={"format": "xml"}).refusal("do", arguments).reason == "INVALID_ARGUMENTS"
     assert api.seen == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "field", "expected"),
+    [
+        ({}, "output.order.margin", {"order": {"@id": "1"}}),
+        ({"output_schema": {"type": "object"}}, "output.margin", {"@id": "1"}),
+        ({"output": {"id": "string", "margin": "number"}}, "output.@margin", {"id": "1"}),
+    ],
+)
+def test_hide_and_mask_cover_an_attribute(serve, api, settings, field, expected):
+    gateway = serve(allow=[{"capabilities": ["do"], "hide": [field]}], mask=[field], **settings)
+    api.answer(xml('<order id="1" margin="0.42"/>'))
+    assert gateway.invoke("do").output == expected
+    assert "0.42" not in str(gateway.records()[0]["output"])

@@ -2,7 +2,8 @@
 
 from reach_server.contracts.keywords import REPAIR_KEYWORDS, subschemas
 from reach_server.contracts.shape import Shape
-from reach_server.model.values import Field, Fields, Json, dump_json, loose_name, parse_json
+from reach_server.expressions.fields import field_name
+from reach_server.model.values import Field, Fields, Json, dump_json, parse_json
 
 
 def without(schema: Json, fields: Fields) -> Json:
@@ -33,7 +34,7 @@ def _declarations(shape: Shape, field: Field, seen: set[tuple[Shape, Field]]) ->
     for option in shape.alternatives():
         found += _declarations(option.child(0), field, seen)
         for name in {*option.properties, *option.required}:
-            if field[0] != "*" and loose_name(name) != loose_name(field[0]):
+            if field[0] != "*" and field_name(name) != field_name(field[0]):
                 continue
             if field[1:]:
                 found += _declarations(option.child(name), field[1:], seen)

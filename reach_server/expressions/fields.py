@@ -23,6 +23,11 @@ def _parser(*roots: str) -> Callable[[str], Field]:
     return parse
 
 
+def field_name(name: str) -> str:
+    """An XML attribute is the same field as an element of its name."""
+    return loose_name(name).removeprefix("@")
+
+
 def under(root: str, fields: Iterable[Field]) -> Fields:
     return frozenset(field[1:] for field in fields if field[0] == root)
 
@@ -39,7 +44,7 @@ def replace(value: Json, fields: Fields, replacement: Callable[[Json], Json] | N
         case dict():
             copy, (named, otherwise) = dict(value), _steps(fields)
             for key, item in value.items():
-                if rest := named.get(loose_name(key), otherwise):
+                if rest := named.get(field_name(key), otherwise):
                     copy[key] = replace(item, rest, replacement)
                     if () in rest and not replacement:
                         del copy[key]
@@ -54,7 +59,7 @@ def covers(fields: Fields, path: Path) -> bool:
     for step in path:
         if isinstance(step, str) and () not in fields:
             named, otherwise = _steps(fields)
-            fields = named.get(loose_name(step), otherwise)
+            fields = named.get(field_name(step), otherwise)
     return () in fields
 
 
@@ -68,7 +73,7 @@ def common(first: Fields, second: Fields) -> Fields:
         )
         for one in first
         for other in second
-        if all("*" in (a, b) or loose_name(a) == loose_name(b) for a, b in zip(one, other, strict=False))
+        if all("*" in (a, b) or field_name(a) == field_name(b) for a, b in zip(one, other, strict=False))
     )
 
 
@@ -79,7 +84,7 @@ def _steps(fields: Fields) -> tuple[dict[str, Fields], Fields]:
     named: dict[str, Fields] = {}
     for first, *rest in fields:
         # Loosely, so that a provider that renames `card_number` to `cardNumber` uncovers nothing.
-        named[loose_name(first)] = named.get(loose_name(first), otherwise) | {tuple(rest)}
+        named[field_name(first)] = named.get(field_name(first), otherwise) | {tuple(rest)}
     return named, otherwise
 
 
