@@ -163,3 +163,20 @@ def test_a_redirect_is_not_followed(serve, api, new_provider):
     error = serve().refusal("do")
     assert (error.reason, elsewhere.seen) == ("PROVIDER_REJECTED", [])
     assert "redirect" in str(error)
+
+
+SHADOWS = ["@user", "x:user", "@x:User", "user.id", "user[]", "user[a:b]", " user ", "org.id", "org_id[0]"]
+
+
+def test_no_form_of_a_bound_name_reaches_the_provider(serve, api):
+    bind = {"user": "session.user_id", "org_id": "'ours'"}
+    gateway = serve(bind=bind, input_schema={"properties": {"user.note": {}}})
+    kept = {"username": 1, "org": 2, "user.note": 3}
+    gateway.invoke("do", dict.fromkeys(SHADOWS, "victim") | kept)
+    assert api.last.json == kept | {"user": "u-1", "org_id": "ours"}
+
+
+def test_no_form_of_a_fixed_name_reaches_the_provider(serve, api):
+    gateway = serve(node={"method": "GET", "query": {"user": "a", "org_id": "b", "page[size]": "9"}})
+    gateway.invoke("do", dict.fromkeys(SHADOWS, "victim") | {"page[number]": 2})
+    assert query(api.last) == {"user": ["a"], "org_id": ["b"], "page[size]": ["9"], "page[number]": ["2"]}

@@ -11,7 +11,8 @@ from reach_server.contracts.visible import published, without
 from reach_server.model.call import Notice, NoticeKind
 from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
 from reach_server.model.limits import MAX_ARGUMENT_BYTES
-from reach_server.model.values import Json, TooDeep, loose_name, parse_json, type_name
+from reach_server.model.names import ReservedNames
+from reach_server.model.values import Json, TooDeep, parse_json, type_name
 
 
 def parse_arguments(text: str) -> Json:
@@ -28,7 +29,7 @@ def parse_arguments(text: str) -> Json:
 class InputContract:
     def __init__(self, schema: Json, bound: Collection[str] = ()) -> None:
         self._schema = without(schema, frozenset((name,) for name in bound)) if bound else schema
-        self._bound = {loose_name(name) for name in bound}
+        self._bound = ReservedNames(bound) if bound else None
         self._validator = compile_schema(self._schema)
         self._shape = Shape.of(self._schema)
         self._diagnoser = Diagnoser(self._schema, self._validator, self._shape)
@@ -52,7 +53,9 @@ class InputContract:
             raise invalid_arguments(Problem((), f"they must be an object, but got {type_name(received)}"))
         if self._bound:
             received = {
-                name: value for name, value in received.items() if loose_name(name) not in self._bound
+                name: value
+                for name, value in received.items()
+                if name in self.declared or name not in self._bound
             }
         try:
             arguments: dict[str, Json] = self.repaired(received, notices)

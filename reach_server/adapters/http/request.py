@@ -17,7 +17,8 @@ from reach_server.expressions.template import ABSENT, Template, TextTemplate, lo
 from reach_server.model.allowance import Allowance
 from reach_server.model.errors import Problem, invalid_arguments
 from reach_server.model.limits import MAX_REQUEST_BYTES
-from reach_server.model.values import Json, Path, as_text, loose_name
+from reach_server.model.names import ReservedNames
+from reach_server.model.values import Json, Path, as_text
 
 _NOT_HEADER_TEXT = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _escape = partial(quote, safe="")
@@ -42,7 +43,7 @@ class RequestBuilder:
         fixed = node.body and self._fields_of(node.body.source)
         self._rest_in_body = self._has_body and (node.body is None or isinstance(fixed, dict))
         taken = [*self._used, *(name for name, _ in self._query), *(fixed if isinstance(fixed, dict) else ())]
-        self._taken = {loose_name(name) for name in taken}
+        self._taken = ReservedNames(taken)
 
     async def build(self, arguments: dict[str, Json]) -> Request:
         rest = self._unused(arguments)
@@ -68,7 +69,7 @@ class RequestBuilder:
             name: value
             for name, value in arguments.items()
             if name not in self._used
-            and (name in self._declared or (self._node.body is None and loose_name(name) not in self._taken))
+            and (name in self._declared or (self._node.body is None and name not in self._taken))
         }
 
     def _path(self, arguments: dict[str, Json]) -> str:
