@@ -9,7 +9,9 @@ from functools import lru_cache
 from typing import Annotated
 
 from reach_server.model.settings import compiled
-from reach_server.model.values import Field, Fields, Json, Path, loose_name
+from reach_server.model.values import Field, Fields, Json, Path, loose_name, parse_json
+
+_QUOTED_KEY = re.compile(r"""["']([^"'\\]{1,256})\\*["']\s*:""")
 
 
 def _parser(*roots: str) -> Callable[[str], Field]:
@@ -49,10 +51,19 @@ def replace(value: Json, fields: Fields, replacement: Callable[[Json], Json] | N
                     if () in rest and not replacement:
                         del copy[key]
             return copy
-        case str() if value.lstrip().startswith(("{", "[")):
-            # An object sent as a JSON string still holds the field.
+        case str() if value.lstrip().startswith(("{", "[")) and _holds(value, fields, replacement):
             return replacement(value) if replacement else None
     return value
+
+
+def _holds(text: str, fields: Fields, replacement: Callable[[Json], Json] | None) -> bool:
+    """An object sent as a JSON string still holds the field, and so does one that is cut short."""
+    try:
+        value = parse_json(text)
+    except ValueError:
+        names = {field_name(field[-1]) for field in fields}
+        return any("*" in names or field_name(key) in names for key in _QUOTED_KEY.findall(text))
+    return bool(replace(value, fields, replacement) != value)
 
 
 def covers(fields: Fields, path: Path) -> bool:
