@@ -150,3 +150,27 @@ def test_hide_takes_a_string_only_if_it_is_json_that_holds_the_field(serve, api)
     api.answer(reply(kept | hidden))
     gateway = serve(allow=[{"capabilities": ["do"], "hide": ["output.*.secret"]}])
     assert gateway.invoke("do").output == kept | dict.fromkeys(hidden)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "expected"),
+    [
+        ("[INFO] started", "string", "[INFO] started"),
+        ("[2024-01-02] started", "string", "[2024-01-02] started"),
+        ("12345", "string", "12345"),
+        ("12345\n", "integer", 12345),
+        ("true", "string", "true"),
+        ("true", "boolean", True),
+        ("[1, 2]", "array", [1, 2]),
+    ],
+)
+def test_plain_text_takes_its_type_from_the_schema(serve, api, text, kind, expected):
+    api.answer(reply(text.encode(), content_type="text/plain"))
+    result = serve(output_schema={"type": kind}).invoke("do")
+    assert (result.output, result.notices) == (expected, ())
+
+
+@pytest.mark.parametrize("text", [b'{"a": ', b'[{"a": 1}', b"[1, 2"])
+def test_json_that_is_cut_short_is_not_taken_for_plain_text(serve, api, text):
+    api.answer(reply(text, content_type="text/plain"))
+    assert serve().refusal("do").reason == "PROVIDER_FAILED"

@@ -144,3 +144,32 @@ def test_hide_and_mask_cover_an_attribute(serve, api, settings, field, expected)
     api.answer(xml('<order id="1" margin="0.42"/>'))
     assert gateway.invoke("do").output == expected
     assert "0.42" not in str(gateway.records()[0]["output"])
+
+
+def test_a_large_text_node_is_read(serve, api):
+    api.answer(xml(f"<a>{'x' * 11_000_000}</a>"))
+    assert len(serve().invoke("do").output["a"]) == 11_000_000
+
+
+@pytest.mark.parametrize("depth", [65, 300, 1500, 5000])
+def test_deep_xml_is_too_large(serve, api, depth):
+    api.answer(xml("<a>" * depth + "</a>" * depth))
+    assert serve().refusal("do").reason == "TOO_LARGE"
+
+
+def test_entities_that_multiply_are_refused(serve, api):
+    entities = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(8))
+    api.answer(xml(f'<!DOCTYPE r [<!ENTITY e0 "ha">{entities}]><r a="&e8;">&e8;</r>'))
+    assert serve().refusal("do").reason == "PROVIDER_FAILED"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        xml("<?xml version='1.0' encoding='GB2312'?><a>镕</a>", "gbk"),
+        reply("<a>镕</a>".encode("gbk"), content_type="text/xml; charset=GB2312"),
+    ],
+)
+def test_gb2312_is_read_as_gbk(serve, api, answer):
+    api.answer(answer)
+    assert serve().invoke("do").output == {"a": "镕"}

@@ -1,5 +1,7 @@
 """A response's body, as a value."""
 
+import re
+from decimal import Decimal
 from email.message import EmailMessage
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,11 +11,14 @@ from reach_server.adapters.http.xml import read_xml
 from reach_server.model.values import Json, parse_json
 
 _HTML = "it is an HTML page, not data"
+_OPENS_AS_JSON = re.compile(r'\{\s*("|$)|\[\s*([\[{"]|$|(-?[0-9.]+|true|false|null)\s*,)')
 
 
 class Document(NamedTuple):
     value: Json = None
     xml: bool = False
+    bare: bool = False
+    """Plain text such as `12345`, which only the output schema can tell from a number."""
 
 
 def read_document(response: Response, expect_xml: bool) -> Document:
@@ -24,7 +29,7 @@ def read_document(response: Response, expect_xml: bool) -> Document:
     try:
         if media_type.endswith("xml") or (expect_xml and not media_type.endswith("json")):
             return _read_xml(response.body, charset)
-        return Document(_read_text(response.body.decode(charset or "utf-8"), media_type))
+        return _read_text(response.body.decode(charset or "utf-8").removeprefix("\ufeff"), media_type)
     except LookupError:
         raise ValueError("its charset is unknown") from None
     except UnicodeError:
@@ -43,20 +48,24 @@ def _read_xml(body: bytes, charset: str | None) -> Document:
     return Document(document, xml=True)
 
 
-def _read_text(text: str, media_type: str) -> Json:
+def _read_text(text: str, media_type: str) -> Document:
     try:
-        return parse_json(text)
+        value = parse_json(text)
     except ValueError:
-        start = text.lstrip("\ufeff \t\r\n")[:15].lower()
-        if start.startswith(("<!doctype html", "<html")):
+        start = text.lstrip()
+        if start[:15].lower().startswith(("<!doctype html", "<html")):
             raise ValueError(_HTML) from None
-        if not media_type.startswith("text/") or media_type == "text/html" or start.startswith(("{", "[")):
+        if not media_type.startswith("text/") or media_type == "text/html" or _OPENS_AS_JSON.match(start):
             raise
-        return text.removeprefix("\ufeff")
+        return Document(text)
+    if media_type == "text/plain" and isinstance(value, int | Decimal):
+        return Document(text.strip(), bare=True)
+    return Document(value)
 
 
 @lru_cache(maxsize=64)
 def _content_type(header: str) -> tuple[str, str | None]:
     message = EmailMessage()
     message["Content-Type"] = header
-    return message.get_content_type(), message.get_content_charset()
+    charset = message.get_content_charset()
+    return message.get_content_type(), "gbk" if charset == "gb2312" else charset

@@ -56,7 +56,8 @@ class ReplyReader:
             except ValueError as error:
                 return Reply(None, unmapped=f"the reply does not fit this capability's mapping: {error}")
         value = redactor.data(to_snake(value) if self._node.camel_case else value)
-        return Reply(value, document.xml, selected=select is not None)
+        # Bare text takes its type from the schema, as does text that is selected out of XML.
+        return Reply(value, document.xml or document.bare, selected=select is not None or document.bare)
 
     def _document(self, response: Response) -> Document:
         try:

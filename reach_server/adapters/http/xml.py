@@ -5,12 +5,14 @@ import re
 from lxml import etree
 
 from reach_server.model.allowance import Allowance
-from reach_server.model.limits import MAX_REQUEST_BYTES
-from reach_server.model.values import Json, as_text, check_depth
+from reach_server.model.limits import MAX_DEPTH, MAX_REQUEST_BYTES
+from reach_server.model.values import Json, TooDeep, as_text, check_depth
 
 _XSI = "{http://www.w3.org/2001/XMLSchema-instance}"
 _NAME = re.compile(r"(?:([^\W\d][\w.-]*):)?([^\W\d][\w.-]*)")
 _STATES_ITS_ENCODING = re.compile(rb"\xef\xbb\xbf|\xff\xfe|\xfe\xff|<\?xml[^>]*encoding")
+# What is labelled GB2312 is as a rule GBK, which extends it.
+_STATES_GB2312 = re.compile(rb"<\?xml[^>]*encoding\s*=\s*.gb2312", re.IGNORECASE)
 
 NOT_XML_TEXT = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
@@ -75,8 +77,11 @@ def _qualify(name: str, spaces: dict[str, str], default: str | None) -> str:
 def read_xml(body: bytes, charset: str | None) -> dict[str, Json]:
     """Without namespaces, and with every value as text. Raises `ValueError`."""
     body = body.lstrip(b" \t\r\n")
+    if _STATES_ITS_ENCODING.match(body):
+        charset = "gbk" if _STATES_GB2312.match(body) else None
     parser = etree.XMLParser(
-        encoding=None if _STATES_ITS_ENCODING.match(body) else charset,
+        encoding=charset,
+        huge_tree=True,  # the size and the depth have limits of our own
         resolve_entities=False,
         no_network=True,
         load_dtd=False,
@@ -86,23 +91,27 @@ def read_xml(body: bytes, charset: str | None) -> dict[str, Json]:
     try:
         root = etree.fromstring(body, parser)
     except etree.XMLSyntaxError as error:
+        if "Excessive depth" in error.msg:
+            raise TooDeep from None
         raise ValueError(f"it is not well-formed XML (line {error.lineno})") from None
     dtd = root.getroottree().docinfo.internalDTD
     if (dtd is not None and dtd.entities()) or next(root.iter(etree.Entity), None) is not None:
         raise ValueError("it uses XML entities, which are never resolved")
-    document = {_local(root.tag): _content(root)}
+    document = {_local(root.tag): _content(root, 1)}
     check_depth(document)
     return document
 
 
-def _content(element: etree._Element) -> Json:
+def _content(element: etree._Element, depth: int) -> Json:
+    if depth > MAX_DEPTH:
+        raise TooDeep
     attributes = element.attrib
     if attributes and attributes.get(_XSI + "nil") in ("true", "1"):
         return None
     content: dict[str, Json] = {f"@{_local(k)}": v for k, v in attributes.items() if not k.startswith(_XSI)}
     text = [element.text or ""]
     for child in element:
-        name, value = _local(child.tag), _content(child)
+        name, value = _local(child.tag), _content(child, depth + 1)
         text.append(child.tail or "")
         if name not in content:
             content[name] = value
