@@ -108,3 +108,10 @@ def test_many_numeric_keys_with_wrong_values_are_named(serve, api):
     gateway = serve(input_schema={"additionalProperties": {"type": "string", "pattern": "^ORD-[0-9]$"}})
     error = gateway.refusal("do", {f"{index:05}": "x" for index in range(9000)})
     assert (error.problems[1], api.seen) == (("00001", "must match ^ORD-[0-9]$, for example ORD-0"), [])
+
+
+@pytest.mark.parametrize("number", ["1e999", "1e-999"])
+def test_many_extreme_numbers_are_too_large(serve, api, number):
+    gateway = serve(input={"a": {"type": "array", "items": {"multipleOf": 0.01}}})
+    error = gateway.refusal("do", f'{{"a": [{",".join([number] * 100_000)}]}}')
+    assert (error.reason, api.seen) == ("TOO_LARGE", [])

@@ -9,7 +9,7 @@ from reach_server.contracts.shape import Shape
 from reach_server.model.allowance import Allowance
 from reach_server.model.call import Notice, NoticeKind
 from reach_server.model.errors import Problem, invalid_arguments
-from reach_server.model.limits import MAX_DEPTH, MAX_REPLACEMENTS
+from reach_server.model.limits import MAX_DEPTH, MAX_EXTREME_NUMBERS, MAX_REPLACEMENTS
 from reach_server.model.values import (
     Json,
     Path,
@@ -29,6 +29,7 @@ class Repair:
     def __init__(self, shape: Shape, value: Json, *, fill_defaults: bool = True) -> None:
         self._fill_defaults = fill_defaults
         self._replacements = Allowance(MAX_REPLACEMENTS, "replacements to be normalized")
+        self._extreme_numbers = Allowance(MAX_EXTREME_NUMBERS, "numbers with an extreme exponent")
         self.filled = False
         self.notices: list[Notice] = []
         self.count = 0
@@ -47,6 +48,9 @@ class Repair:
         match value:
             case str():
                 return self._match_enum(shape, self._normalize(shape, value, path), path)
+            case Decimal() if not can_write_out(value):
+                # The validator writes each one out, which takes it a thousand times as long.
+                self._extreme_numbers.spend(1)
             case list():
                 return [
                     self._repair(shape.child(i), possible.widened.child(i), item, (*path, i))
