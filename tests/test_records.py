@@ -110,3 +110,13 @@ def test_a_bug_tells_the_agent_and_the_log_nothing_of_its_data(serve, monkeypatc
     assert (error.reason, gateway.records()[0]["status"]) == ("INTERNAL", "INTERNAL")
     assert "KeyError" in caplog.text
     assert CARD not in str(error) + caplog.text
+
+
+def test_json_strings_within_json_strings_still_leave_a_record(serve, api):
+    text = json.dumps({"pan": CARD})
+    for _ in range(30):
+        escaped = text.replace("\\", "\\u005c").replace('"', "\\u0022")
+        text = "[" * 60 + f'"{escaped}"' + "]" * 60
+    gateway = serve(mask=["args.pay.pan"])
+    gateway.invoke("do", {"pay": text})
+    assert (api.last.json, gateway.records()[0]["arguments"]) == ({"pay": text}, {"pay": "[masked]"})

@@ -60,10 +60,12 @@ def _holds(text: str, fields: Fields, replacement: Callable[[Json], Json] | None
     """An object sent as a JSON string still holds the field, and so does one that is cut short."""
     try:
         value = parse_json(text)
+        return bool(replace(value, fields, replacement) != value)
+    except RecursionError:  # strings within strings can nest past any limit on the depth
+        return True
     except ValueError:
         names = {field_name(field[-1]) for field in fields}
         return any("*" in names or field_name(key) in names for key in _QUOTED_KEY.findall(text))
-    return bool(replace(value, fields, replacement) != value)
 
 
 def covers(fields: Fields, path: Path) -> bool:

@@ -14,6 +14,7 @@ _DISTINCTIVE = 8
 _NEVER_ESCAPED = re.compile(r"[A-Za-z0-9]+")
 _BROKEN_ESCAPE = re.compile(r"[\\%&\ufffd\ud800-\udbff][\\#%\w]*$")
 _SHORTEST_START = 3
+_MAX_SCANS = 100  # past this, one walk is cheaper than a scan for each value
 
 
 class Redactor:
@@ -31,7 +32,11 @@ class Redactor:
             return value
         encoded = dump_json(value)
         suspects = [secret for secret, hint in self._distinctive.items() if hint in encoded]
-        return self._walk(value, suspects) if suspects or self._whole_values else value
+        return self._walk(value, suspects) if suspects or self._may_hold_whole_value(encoded) else value
+
+    def _may_hold_whole_value(self, encoded: bytes) -> bool:
+        values = self._whole_values
+        return len(values) > _MAX_SCANS or any(dump_json(value)[1:-1] in encoded for value in values)
 
     def _walk(self, value: Json, secrets: list[str]) -> Json:
         match value:
