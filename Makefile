@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= .
 
-.PHONY: install demo test lint proto check-stubs client bench lock
+.PHONY: install demo test lint proto check-stubs client bench experiment lock
 
 install: .venv/installed
 
@@ -44,6 +44,9 @@ client: install
 
 bench: install
 	$(BIN)/python -m benchmarks.cpu_per_call
+
+experiment: install
+	$(BIN)/python -m benchmarks.experiment
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \

@@ -25,8 +25,9 @@ def free_port() -> int:
 
 
 @contextmanager
-def running(port: int, *command: object, **environment: str) -> Iterator[psutil.Popen]:
-    process = psutil.Popen(list(map(str, command)), env=os.environ | environment, stdout=subprocess.DEVNULL)
+def running(port: int, *command: object, quiet: bool = False, **environment: str) -> Iterator[psutil.Popen]:
+    output = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL if quiet else None}
+    process = psutil.Popen(list(map(str, command)), env=os.environ | environment, **output)
     try:
         while True:
             with socket.socket() as probe:
