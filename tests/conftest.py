@@ -1,10 +1,11 @@
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import hypothesis
 import pytest
 
-from tests.support.gateway import KEY, Clock, Gateway, capability, configuration
+from tests.support.gateway import KEY, OPERATOR_KEY, Clock, Gateway, capability, configuration
 from tests.support.loop import entered
 from tests.support.provider import Provider
 
@@ -19,14 +20,22 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _agent_key(monkeypatch):
+def _keys(monkeypatch):
     monkeypatch.setenv("TEST_AGENT_KEY", KEY)
+    monkeypatch.setenv("TEST_OPERATOR_KEY", OPERATOR_KEY)
 
 
 @pytest.fixture
 def stack():
     with ExitStack() as stack:
         yield stack
+
+
+@pytest.fixture
+def pool(stack):
+    pool = ThreadPoolExecutor(64)
+    stack.callback(pool.shutdown, wait=False)
+    return pool
 
 
 @pytest.fixture
@@ -73,3 +82,23 @@ def serve(start, api):
         return start(configuration(providers, {"do": capability(**settings)}, allow=allow, agent=agent))
 
     return serve
+
+
+@pytest.fixture
+def fleet(start, new_provider):
+    """A gateway with one capability, `do`, on several providers, each given by its own settings."""
+
+    def fleet(*, effect="read", do=None, server=None, allow=None, **each):
+        apis = {name: new_provider() for name in each}
+        nodes = [
+            {"providers": [name], "method": "POST", "priority": each[name].get("priority", 1)}
+            for name in each
+        ]
+        providers = {
+            name: {"url": apis[name].url} | {key: value for key, value in own.items() if key != "priority"}
+            for name, own in each.items()
+        }
+        capabilities = {"do": capability(effect=effect, nodes=nodes, **do or {})}
+        return start(configuration(providers, capabilities, server=server or {}, allow=allow)), *apis.values()
+
+    return fleet

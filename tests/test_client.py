@@ -110,3 +110,9 @@ def test_a_status_without_a_verdict_is_not_called_safe_and_is_not_retried(script
     rpc.terminate((), grpc.StatusCode.UNAVAILABLE, "connection lost")
     error = call.exception(10)
     assert (type(error), error.reason, error.delivery, error.advice) == (ReachError, "", "unknown", "verify")
+
+
+def test_a_number_that_json_cannot_hold_is_not_sent_as_null(serve, api):
+    with pytest.raises(ValueError, match="nan"):
+        serve().invoke("do", {"prices": [float("nan")]})
+    assert api.seen == []

@@ -57,6 +57,20 @@ def mistakes(folder, text, **options):
         ("- capabilities:", "- capabilites:", 8, "Did you mean 'capabilities'?"),
         ("session.user_id", "session.user", 9, "session.user_id"),
         ("args.id != session.user_id", "1 + 1", 9, "true or false"),
+        (" args.id != session.user_id", "", 9, "would restrict nothing"),
+        (
+            "rate_limit: 10/s",
+            "check: {capability: order.gte, when: check.ok}",
+            10,
+            "Did you mean 'order.get'?",
+        ),
+        ("protocol: http", "rate_bucket: main", 12, "needs its `rate_limit`"),
+        ("timeout: 3s", "dedupe_on: [id]", 21, "for the effect write"),
+        ("timeout: 3s", "fallback: [{capability: order.get}]", 21, "on itself"),
+        ("effect: read", "dedupe_on: [idd]", 20, "Did you mean 'id'?"),
+        ("effect: read", "dedupe_window: always", 20, "`session`"),
+        ("effect: read", "fallback: [{cache: 1m}]", 20, "only a read"),
+        ("effect: read", "verify: {capability: order.get, happened: ok}", 20, "must be read"),
         ("10/s", "10", 10, "such as 200/s"),
         ("protocol: http", "protocol: htp", 13, "Did you mean 'http'?"),
         ("url: http://", "url: ", 14, "expected a URL"),
@@ -94,6 +108,31 @@ def test_a_mistake_has_its_line_and_a_suggestion(tmp_path, right, wrong, line, w
     assert mistake.line == line
     assert words in mistake.message
     assert "hunter2" not in str(mistake)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "words"),
+    [
+        ("args.id", "args.idd", "'id'"),
+        ("output.phone", "args.idd", "'id'"),
+        ("order.*", "ordr.get", "'order.get'"),
+    ],
+)
+def test_a_slip_that_would_turn_a_guard_off_is_a_warning(tmp_path, right, wrong, words):
+    (warning,) = load(write_configuration(tmp_path, GOOD.replace(right, wrong)), read_secrets=False).warnings
+    assert f"Did you mean {words}" in warning.message
+
+
+def test_check_gives_its_mistakes_as_json(tmp_path):
+    checked = reach("check", "--json", "--config", write_configuration(tmp_path, GOOD.replace("3s", "3")))
+    assert (checked.returncode, json.loads(checked.stdout)["mistakes"][0]["line"]) == (1, 21)
+
+
+def test_an_operator_cannot_share_an_agents_key(tmp_path, monkeypatch):
+    for name in ("UNSET_KEY", "UNSET_TOKEN"):
+        monkeypatch.setenv(name, "one-and-the-same-key")
+    (mistake,) = mistakes(tmp_path, GOOD + "operators: {ops: {key: {env: UNSET_KEY}}}", read_secrets=True)
+    assert "Make a new one" in mistake.message
 
 
 def test_all_mistakes_come_at_once(tmp_path):

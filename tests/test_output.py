@@ -174,3 +174,10 @@ def test_plain_text_takes_its_type_from_the_schema(serve, api, text, kind, expec
 def test_json_that_is_cut_short_is_not_taken_for_plain_text(serve, api, text):
     api.answer(reply(text, content_type="text/plain"))
     assert serve().refusal("do").reason == "PROVIDER_FAILED"
+
+
+def test_a_violation_names_no_hidden_field(serve, api):
+    api.answer(reply({"margin": "high"}))
+    gateway = serve(output={"margin": "integer"}, allow=[{"capabilities": ["do"], "hide": ["output.margin"]}])
+    error = gateway.refusal("do")
+    assert (error.reason, "margin" in str(error)) == ("CONTRACT_VIOLATION", False)

@@ -3,26 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.gateway import capability, configuration
 from tests.support.loop import eventually
 from tests.support.provider import Gate, reply, reset
-
-
-@pytest.fixture
-def fleet(start, new_provider):
-    """A gateway with one capability on several providers, each given by its own settings."""
-
-    def fleet(*, effect="read", server=None, **each):
-        apis = {name: new_provider() for name in each}
-        nodes = [
-            {"providers": [name], "method": "POST", "priority": each[name].pop("priority", 1)}
-            for name in each
-        ]
-        providers = {name: {"url": apis[name].url} | each[name] for name in each}
-        config = configuration(providers, {"do": capability(effect=effect, nodes=nodes)}, server=server or {})
-        return start(config), *apis.values()
-
-    return fleet
 
 
 def traffic(gateway, count):
@@ -37,7 +19,7 @@ def test_traffic_spreads_over_the_good_nodes(fleet):
 
 @pytest.mark.parametrize(("a", "b"), [({"priority": 10}, {}), ({"zone": "east"}, {"zone": "west"})])
 def test_a_preferred_node_gets_the_traffic_and_the_other_is_sampled(fleet, a, b):
-    gateway, *_ = fleet(server={"zone": "east"}, a=dict(a), b=dict(b))
+    gateway, *_ = fleet(server={"zone": "east"}, a=a, b=b)
     served = traffic(gateway, 150)
     assert served["a"] > 110
     assert served["b"] > 0

@@ -9,14 +9,15 @@ import pytest
 
 from reach_server.model.errors import ReachError
 from reach_server.model.settings import Rate
+from reach_server.store.durable import DurableStore
 from reach_server.store.interface import Add, Append, Put, Refused, Take, key_of
 from reach_server.store.local import LocalStore
 from tests.support.loop import run
 
 
-@pytest.fixture
-def store(tmp_path, clock):
-    store = LocalStore(tmp_path / "store.db", clock)
+@pytest.fixture(params=[LocalStore, DurableStore])
+def store(request, tmp_path, clock):
+    store = request.param(tmp_path / "store.db", clock)
     yield store
     run(store.close())
 

@@ -99,7 +99,7 @@ def test_a_projection_takes_one_element_as_a_list_of_one(serve, api, count):
 def test_entities_are_never_resolved(serve, api, new_provider, tmp_path):
     elsewhere = new_provider()
     (tmp_path / "private").write_text("the-private-text")
-    gateway = serve()
+    gateway = serve(retries=0)
     for entity in ('"expanded"', f'SYSTEM "{(tmp_path / "private").as_uri()}"', f'SYSTEM "{elsewhere.url}"'):
         api.answer(xml(f"<!DOCTYPE r [<!ENTITY e {entity}>]><r>&e;</r>"))
         error = gateway.refusal("do")

@@ -10,6 +10,8 @@ import grpc
 import pytest
 
 from reach_client import ReachError, Session
+from reach_client.v1 import admin_pb2, reach_pb2
+from reach_client.v1.admin_pb2_grpc import AdminServiceStub
 from reach_client.v1.reach_pb2_grpc import ReachServiceStub
 from reach_server.app import serving
 from reach_server.config.load import load
@@ -17,6 +19,7 @@ from reach_server.model.values import dump_json
 from tests.support.loop import entered, eventually
 
 KEY = "key-of-the-test-agent"
+OPERATOR_KEY = "key-of-the-test-operator"
 
 
 class Clock:
@@ -31,10 +34,11 @@ class Clock:
 
 
 def configuration(providers, capabilities, *, allow=None, agent=None, **sections):
-    """With one agent, `bot`, whose role allows everything unless `allow` says otherwise."""
+    """With an operator, `ops`, and an agent, `bot`, who may do everything unless `allow` says otherwise."""
     return {
         "server": {"grpc": "127.0.0.1:0"} | sections.pop("server", {}),
         "agents": {"bot": {"key": {"env": "TEST_AGENT_KEY"}, "roles": ["all"], **(agent or {})}},
+        "operators": {"ops": {"key": {"env": "TEST_OPERATOR_KEY"}}},
         "roles": {"all": {"allow": allow or [{"capabilities": ["*"], "groups": ["*"]}]}},
         "providers": providers,
         "capabilities": capabilities,
@@ -81,6 +85,21 @@ class Gateway:
 
     def refusal(self, *arguments, **options):
         return refusal(self.invoke, *arguments, **options)
+
+    def begin(self, capability, arguments=None, key="", user_id="u-1"):
+        """A call on the bare stub, which a test can cancel."""
+        token = self.stub.Handshake(reach_pb2.HandshakeRequest(user_id=user_id), metadata=bearer(KEY)).token
+        request = reach_pb2.InvokeRequest(
+            capability=capability, arguments_json=json.dumps(arguments or {}), idempotency_key=key
+        )
+        return self.stub.Invoke(request, metadata=bearer(token))
+
+    def admin(self, method, key=OPERATOR_KEY, **fields):
+        request = getattr(admin_pb2, f"{method}Request")(**fields)
+        return getattr(AdminServiceStub(self.channel), method)(request, metadata=bearer(key))
+
+    def open_claims(self):
+        return list(self.admin("ListClaims").claims)
 
     def records(self, at_least=1):
         def read():

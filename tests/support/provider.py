@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import socket
+import uuid
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from decimal import Decimal
@@ -57,13 +58,21 @@ def after(seconds, answer):
 class Gate:
     """An answer that is held back until the test opens the gate."""
 
-    def __init__(self, answer):
+    def __init__(self, answer=None):
         self.answer, self.open = answer, False
 
-    async def __call__(self, request):
+    async def passed(self):
         while not self.open:  # noqa: ASYNC110 - opened from another thread
             await asyncio.sleep(0.005)
+
+    async def __call__(self, request):
+        await self.passed()
         return self.answer(request)
+
+
+def receipt(request):
+    """An answer that differs every time."""
+    return web.json_response({"receipt": uuid.uuid4().hex})
 
 
 class Provider:
@@ -85,7 +94,9 @@ class Provider:
         application.router.add_route("*", r"/{path:[\s\S]*}", self._handle)
         runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=ssl_context).start()
+        site = web.TCPSite(runner, "127.0.0.1", 0, ssl_context=ssl_context)
+        await site.start()
+        self.stop_listening = site.stop
         self.url = f"{'https' if ssl_context else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
         try:
             yield self

@@ -1,0 +1,132 @@
+"""How the doubt about an unknown write ends: by an operator, or by `verify`."""
+
+import json
+
+import grpc
+import pytest
+
+from reach_client.v1.admin_pb2 import Claim
+from tests.support.gateway import KEY, OPERATOR_KEY, capability, configuration
+from tests.support.loop import eventually
+from tests.support.programs import reach
+from tests.support.provider import Gate, receipt, reply, reset
+
+CHARGE = {"order": "A", "iban": "DE02120300000000202051"}
+
+
+@pytest.fixture
+def doubt(serve, api):
+    """A gateway with one unknown write, and that write's call id."""
+    api.answer(reset, receipt)
+    gateway = serve(effect="write", mask=["args.iban"])
+    return gateway, gateway.refusal("do", CHARGE, idempotency_key="k").call_id
+
+
+def ledger(gateway, *arguments):
+    return reach("ledger", *arguments, "--address", gateway.address, REACH_OPERATOR_KEY=OPERATOR_KEY)
+
+
+def test_an_operator_sees_what_is_needed_and_nothing_masked(doubt):
+    gateway, call_id = doubt
+    assert ledger(gateway, "list").stdout.split()[:2] == [call_id, "unknown"]
+    shown = json.loads(ledger(gateway, "show", call_id, "--json").stdout)
+    assert (shown["user_id"], shown["provider"], shown["capability"]) == ("u-1", "api", "do")
+    assert shown["arguments"] == {"order": "A", "iban": "[masked]"}
+    assert CHARGE["iban"].encode() not in gateway.stored_bytes()
+
+
+def test_a_write_settled_as_happened_is_replayed(doubt, api):
+    gateway, call_id = doubt
+    settled = ledger(
+        gateway, "settle", call_id, "--happened", "--output", '{"id": 7}', "--note", "bank statement"
+    )
+    assert settled.returncode == 0
+    again = gateway.invoke("do", CHARGE, idempotency_key="k")
+    assert (again.output, again.replayed, len(api.seen)) == ({"id": 7}, True, 1)
+    assert {notice.kind for notice in again.notices} == {"confirmed", "replayed"}
+    (action,) = [record for record in gateway.records(3) if "action" in record]
+    assert [action[key] for key in ("operator", "subject", "note")] == ["ops", call_id, "bank statement"]
+    assert gateway.open_claims() == []
+
+
+def test_a_write_settled_as_not_happened_is_sent_again(doubt, api):
+    gateway, call_id = doubt
+    assert ledger(gateway, "settle", call_id).returncode == 2
+    assert ledger(gateway, "settle", call_id, "--not-happened").returncode == 0
+    assert (gateway.invoke("do", CHARGE, idempotency_key="k").replayed, len(api.seen)) == (False, 2)
+    assert "Only an unknown write" in ledger(gateway, "settle", call_id, "--happened").stderr
+
+
+@pytest.mark.parametrize("key", [KEY, "guess"])
+def test_only_an_operator_can_settle(doubt, key):
+    gateway, call_id = doubt
+    with pytest.raises(grpc.RpcError) as raised:
+        gateway.admin("SettleClaim", key, call_id=call_id, happened=False)
+    assert (raised.value.code(), len(gateway.open_claims())) == (grpc.StatusCode.UNAUTHENTICATED, 1)
+    assert gateway.records(2)[1]["status"] == "UNAUTHENTICATED"
+
+
+def test_a_running_write_cannot_be_settled(serve, api, pool):
+    api.answer(gate := Gate(receipt))
+    gateway = serve(effect="write")
+    call = pool.submit(gateway.invoke, "do")
+    (claim,) = eventually(gateway.open_claims)
+    with pytest.raises(grpc.RpcError, match="running"):
+        gateway.admin("SettleClaim", call_id=claim.call_id, happened=False)
+    gate.open = True
+    assert (claim.state, call.result().call_id) == (Claim.STATE_RUNNING, claim.call_id)
+
+
+@pytest.fixture
+def books(new_provider):
+    return new_provider()
+
+
+@pytest.fixture
+def verified(start, api, books):
+    api.answer(reset, receipt)
+    verify = {
+        "capability": "find",
+        "arguments": {"order": "{order}", "id": "{write_id}"},
+        "happened": "paid",
+        "select": "charge",
+    }
+    providers = {"api": {"url": api.url, "idempotency_header": "X-Id"}, "books": {"url": books.url}}
+    capabilities = {
+        "do": capability(effect="write", verify=verify, retries=0),
+        "find": capability("books", retries=0, breaker={"failures": 100}),
+    }
+    return start(configuration(providers, capabilities, allow=[{"capabilities": ["do"]}]))
+
+
+def test_a_yes_from_verify_makes_the_call_a_success(verified, api, books):
+    books.answer(reply({"paid": True, "charge": {"id": 7}}))
+    result = verified.invoke("do", CHARGE)
+    assert (result.output, result.notices[0].kind, len(api.seen)) == ({"id": 7}, "confirmed", 1)
+    assert books.last.json == {"order": "A", "id": api.last.headers["X-Id"]}
+
+
+@pytest.mark.parametrize("no", [reply({"paid": False}), reply(status=404)])
+def test_a_no_from_verify_counts_only_after_the_settling_time(verified, api, books, clock, no):
+    books.answer(no)
+    assert [verified.refusal("do", CHARGE).reason for _ in "ab"] == ["OUTCOME_UNKNOWN"] * 2
+    assert len(api.seen) == 1
+    clock.advance(301)
+    assert (verified.invoke("do", CHARGE).replayed, len(api.seen)) == (False, 2)
+
+
+@pytest.mark.parametrize("unclear", [reset, reply({}), reply({"paid": "false"})])
+def test_an_unclear_answer_from_verify_settles_nothing(verified, api, books, clock, unclear):
+    books.answer(unclear)
+    verified.refusal("do", CHARGE)
+    clock.advance(301)
+    assert (verified.refusal("do", CHARGE).reason, len(api.seen)) == ("OUTCOME_UNKNOWN", 1)
+
+
+def test_verify_goes_on_asking_with_no_caller(verified, api, books, clock):
+    books.answer(reset, reply({"paid": True}))
+    call_id = verified.refusal("do", CHARGE).call_id
+    clock.advance(10)
+    eventually(lambda: not verified.open_claims())
+    claim = verified.admin("GetClaim", call_id=call_id).claim
+    assert (claim.state, claim.settled_by[:7], len(api.seen)) == (Claim.STATE_HAPPENED, "verify:", 1)
