@@ -85,6 +85,7 @@ def test_the_demo_shows_the_main_job(tmp_path):
         "repaired: items",
         "INVALID_ARGUMENTS",
         '"city":"杭州"',
+        "paid out: [500, 700]",
         "orders-a:  0 calls",
     ):
         assert words in shown.stdout

@@ -3,6 +3,8 @@
 from aiohttp import web
 from lxml import etree
 
+ORDER_THAT_LOSES_REPLIES = "ORD-00000013"
+
 
 def orders() -> web.Application:
     async def retrieve(request: web.Request) -> web.Response:
@@ -24,9 +26,13 @@ def warehouse() -> web.Application:
     return _application(web.post("/stock", stock))
 
 
-def payments() -> web.Application:
+def payments(refunds: list[int]) -> web.Application:
     async def refund(request: web.Request) -> web.Response:
-        return web.json_response({"refunded": (await request.json())["cents"]})
+        asked = await request.json()
+        refunds.append(asked["cents"])
+        if asked["order_id"] == ORDER_THAT_LOSES_REPLIES and request.transport:
+            request.transport.abort()
+        return web.json_response({"refunded": asked["cents"]})
 
     return _application(web.post("/refunds", refund))
 

@@ -25,17 +25,20 @@ class Stage:
     address: str
     orders_a_runs: asyncio.Event
     """Clear it to freeze the heartbeat of orders-a, as a hung process would."""
+    refunds: list[int]
+    """What the payment provider has paid out."""
 
 
 @asynccontextmanager
 async def staged(port: int) -> AsyncIterator[Stage]:
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reach-demo-")))
+        refunds: list[int] = []
         applications = {
             "orders_a": providers.orders(),
             "orders_b": providers.orders(),
             "warehouse": providers.warehouse(),
-            "payments": providers.payments(),
+            "payments": providers.payments(refunds),
         }
         urls = {name: await _start(application, stack) for name, application in applications.items()}
         provider_key = secrets.token_hex()
@@ -49,7 +52,7 @@ async def staged(port: int) -> AsyncIterator[Stage]:
         )
         await stack.enter_async_context(Heartbeat(address, provider="orders-b", key=provider_key))
         stack.callback(runs.set)
-        yield Stage(address, runs)
+        yield Stage(address, runs, refunds)
 
 
 async def _start(application: web.Application, stack: AsyncExitStack) -> str:

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import warnings
 from collections import Counter
 
 import click
 
-from reach_client import AsyncSession, ReachError
+from reach_client import AsyncSession, ReachError, ReplayWarning
+from reach_server.demo.providers import ORDER_THAT_LOSES_REPLIES
 from reach_server.demo.stage import AGENT_KEY, Stage
 
 
@@ -29,6 +31,12 @@ async def tour(stage: Stage) -> None:
         _heading("A legacy XML provider, which answers in GBK and reports errors inside a 200")
         await _show(session, "stock.check", sku_id="A-1001")
         await _show(session, "stock.check", sku_id="Z-9")
+
+        _heading("A model repeats a refund, and then one whose reply was lost. Each is paid once")
+        warnings.simplefilter("ignore", ReplayWarning)
+        for order_id, cents in [("ORD-12345678", 500)] * 2 + [(ORDER_THAT_LOSES_REPLIES, 700)] * 2:
+            await _show(session, "payment.refund", order_id=order_id, cents=cents)
+        click.echo(f"  The provider paid out: {stage.refunds}")
 
         _heading("Traffic moves off a provider whose heartbeat stops")
         await _count_traffic(session, "both beat")
