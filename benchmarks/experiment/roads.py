@@ -53,9 +53,9 @@ async def direct(ports: list[int], folder: Path, seed: int) -> AsyncIterator[Roa
 @asynccontextmanager
 async def haproxy(ports: list[int], folder: Path, seed: int) -> AsyncIterator[Road]:
     port, file = free_port(), folder / "haproxy.cfg"
-    servers = {
-        name: "\n  ".join(f"server n{n} 127.0.0.1:{ports[n]}" for n in nodes) for name, nodes in NODES.items()
-    }
+    # Each node is also an unchecked backup, for the moments when the checks have taken every node out.
+    lines = "server n{0} 127.0.0.1:{1}\n  server spare{0} 127.0.0.1:{1} backup no-check observe none"
+    servers = {name: "\n  ".join(lines.format(n, ports[n]) for n in nodes) for name, nodes in NODES.items()}
     file.write_text(
         Template(Path(__file__).with_name("haproxy.cfg").read_text()).substitute(servers, port=port)
     )
