@@ -4,7 +4,7 @@ import pytest
 
 from reach_server.config.load import load
 from reach_server.config.mistakes import ConfigError
-from tests.support.gateway import write_configuration
+from tests.support.gateway import capability, configuration, write_configuration
 from tests.support.programs import reach
 
 GOOD = """\
@@ -121,6 +121,13 @@ def test_a_mistake_has_its_line_and_a_suggestion(tmp_path, right, wrong, line, w
 def test_a_slip_that_would_turn_a_guard_off_is_a_warning(tmp_path, right, wrong, words):
     (warning,) = load(write_configuration(tmp_path, GOOD.replace(right, wrong)), read_secrets=False).warnings
     assert f"Did you mean {words}" in warning.message
+
+
+def test_verify_must_be_able_to_ask_wherever_the_write_can_go(tmp_path):
+    providers = {name: {"url": "http://127.0.0.1:1"} for name in "ab"}
+    write = capability("a", "b", effect="write", verify={"capability": "find", "happened": "paid"})
+    (mistake,) = mistakes(tmp_path, configuration(providers, {"do": write, "find": capability("a")}))
+    assert "needs a node at 'b'" in mistake.message
 
 
 def test_check_gives_its_mistakes_as_json(tmp_path):

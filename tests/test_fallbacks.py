@@ -127,3 +127,21 @@ def test_a_fallback_of_unknown_outcome_blocks_the_write_that_it_stood_in_for(wit
     spare.answer(reset, receipt)
     errors = [gateway.refusal("do", {"town": "Oslo"}, idempotency_key=key) for key in ("k", "k", "new")]
     assert ({error.reason for error in errors}, len(spare.seen)) == ({"OUTCOME_UNKNOWN"}, 1)
+    assert [claim.provider for claim in gateway.open_claims()] == ["spare"]
+    gateway.admin("SettleClaim", call_id=errors[0].call_id, happened=True, output_json="7")
+    again = gateway.invoke("do", {"town": "Oslo"}, idempotency_key="k")
+    assert (again.output, again.degraded.capability, len(spare.seen), gateway.open_claims()) == (
+        7,
+        "other",
+        1,
+        [],
+    )
+
+
+@pytest.mark.parametrize("key", ["k", ""])
+def test_a_fallback_settled_as_not_happened_frees_the_write(with_fallback, spare, dead_url, key):
+    gateway = with_fallback(OTHER, effect="write", provider={"url": dead_url})
+    spare.answer(reset, receipt)
+    gateway.refusal("do", idempotency_key=key)
+    gateway.admin("SettleClaim", call_id=gateway.open_claims()[0].call_id, happened=False)
+    assert (gateway.invoke("do", idempotency_key=key).replayed, len(spare.seen)) == (False, 2)

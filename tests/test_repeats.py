@@ -215,3 +215,22 @@ def test_a_queued_write_is_not_sent_once_its_caller_has_gone(bank, api, pool):
     first.result()
     eventually(lambda: not gateway.open_claims())
     assert [seen.json for seen in api.seen] == [{"order": "B"}]
+
+
+def test_different_writes_never_pass_for_the_same(bank, api):
+    gateway = bank(dedupe_on=["misspelt"])
+    amounts = ["0.1", "1e-100", "1e-10", "0.1000000000000000000000000000000000000001"]
+    assert not any(gateway.invoke("do", f'{{"amount": {amount}}}').replayed for amount in amounts)
+
+
+def test_other_arguments_cannot_unhide_the_answer_to_an_earlier_write(bank, api):
+    allow = [
+        {"capabilities": ["do"], "hide": ["output.margin"]},
+        {"capabilities": ["do"], "when": "args.kind == 'internal'"},
+    ]
+    gateway = bank(allow=allow, dedupe_on=["order"])
+    api.answer(reply({"margin": 42}))
+    assert [gateway.invoke("do", CHARGE | {"kind": kind}).output for kind in ("partner", "internal")] == [
+        {},
+        {},
+    ]

@@ -223,3 +223,24 @@ def test_no_retry_reaches_a_group_that_the_session_lacks(fleet, waits):
     gateway, test, prod = fleet(allow=allow, test={"group": "test"}, prod={"group": "prod"})
     test.answer(reset)
     assert (gateway.refusal("do").reason, len(test.seen), prod.seen) == ("PROVIDER_FAILED", 3, [])
+
+
+def test_an_overdue_attempts_late_refusal_cannot_restart_a_write_that_is_unknown_elsewhere(fleet):
+    do = {"attempt_timeout": "600ms", "retries": 4}
+    gateway, a, b = fleet(effect="write", do=do, a=DROPS_REPEATS | {"priority": 100}, b={})
+    limited = reply(status=429, Retry_After="0")
+    first = Gate(limited)
+
+    async def second(request):
+        first.open = True
+        return await after(0.1, limited)(request)
+
+    a.answer(first, second, reply("written again"))
+    b.answer(reset)
+    assert (gateway.refusal("do").reason, len(a.seen), len(b.seen)) == ("OUTCOME_UNKNOWN", 2, 1)
+
+
+def test_a_write_that_queued_still_gets_its_whole_timeout(serve, api, pool):
+    session = serve(effect="write", timeout="2s", provider={"max_concurrency": 1}).session()
+    api.answer(after(1.2, reply("done")))
+    assert list(pool.map(lambda n: session.invoke("do", {"n": n}).output, range(2))) == ["done"] * 2

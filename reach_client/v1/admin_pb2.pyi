@@ -90,13 +90,13 @@ class Claim(google.protobuf.message.Message):
     write_id: builtins.str
     """The provider got this in its `idempotency_header`, if it declares one."""
     fallback: builtins.str
-    """The capability that took the write over, if one did. That call has a claim of its own."""
+    """The capability that was to take the write over. Once that call has a claim, it stands for this one."""
     owner: builtins.str
     """The host and process of the gateway that claimed it."""
     output_json: builtins.str
     """Masked, as in a record. Empty unless it happened."""
     settled_by: builtins.str
-    """`operator:NAME` or `verify:CALL_ID`. Empty if it was never in doubt."""
+    """`operator:NAME`, `verify:CALL_ID` or `fallback:CALL_ID`. Empty if it was never in doubt."""
     note: builtins.str
     """Why it is unknown, or the note of the operator who settled it."""
     @property

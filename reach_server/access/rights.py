@@ -70,6 +70,11 @@ class Rights:
         ]
         return Rights([one for one in held if one.groups])
 
+    def strictest(self) -> "Rights":
+        """For an answer to other arguments than the reader's, so that no condition can say what is shown."""
+        hide = tuple(field for one in self._held for field in one.grant.hide)
+        return Rights([replace(one, grant=one.grant.model_copy(update={"hide": hide})) for one in self._held])
+
     def hidden_by_any(self) -> Fields:
         """For an answer that came by another road, where it is not known which grant should speak."""
         return fields.under("output", (field for one in self._held for field in one.grant.hide))

@@ -36,6 +36,7 @@ class References:
             at = *path, "verify"
             self._check_lookup(capability.verify, capability, Effect.READ, at, also=["write_id"])
             self._check_groups(capability.verify, {node.group for node in capability.nodes}, at)
+            self._check_verifiers(capability.verify, capability, at)
         for index, fallback in enumerate(capability.fallbacks):
             if isinstance(fallback, CapabilityFallback):
                 self._check_lookup(fallback, capability, capability.effect, (*path, "fallback", index))
@@ -69,6 +70,18 @@ class References:
         for group in sorted(groups - {node.group for node in target.nodes}) if target else ():
             message = f"'{lookup.capability}' is asked in the group of the call, and has no node in '{group}'"
             self.report.add((*path, "capability"), message)
+
+    def _check_verifiers(self, verify: Lookup, write: Capability, path: Path) -> None:
+        """A provider that never got the write would answer with a truthful "no"."""
+        target = self.capabilities.get(verify.capability)
+        asked = {node.provider for node in target.nodes} if target else set()
+        groups = {node.group for node in write.nodes if node.provider in asked}
+        for node in write.nodes:
+            if node.group in groups and node.provider not in asked:
+                message = (
+                    f"'{verify.capability}' needs a node at '{node.provider}', to ask where the write went"
+                )
+                self.report.add((*path, "capability"), message)
 
     def _check_argument(self, name: str, capability: Capability, path: Path) -> None:
         known = {*capability.input.declared, *capability.bind}

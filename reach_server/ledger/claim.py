@@ -37,6 +37,8 @@ class Claim(Struct, frozen=True, kw_only=True):
     group: str
     fallback: str = ""
     """The capability that took the write over."""
+    fallback_id: str = ""
+    """The call that did so. Its claim knows what became of the write."""
     question: Json = None
     """The arguments for `verify`, kept until the claim is settled."""
 

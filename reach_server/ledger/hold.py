@@ -35,9 +35,9 @@ class Hold:
         if provider != self.claim.provider or self._lease_left() < LEASE / 2:
             await self._extend(provider=provider, group=group)
 
-    async def before_falling_back(self, capability: str) -> None:
+    async def before_falling_back(self, capability: str, call_id: str) -> None:
         # This capability's `verify` would ask the wrong provider, and get a truthful "no".
-        await self._extend(fallback=capability, question=None)
+        await self._extend(fallback=capability, fallback_id=call_id, question=None)
 
     async def happened(self, outcome: Outcome) -> bool:
         """False if the outcome could not be stored."""

@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Collection
-from decimal import Decimal
+from decimal import Context, Decimal
 
 from msgspec import Struct
 
 from reach_server.model.call import Caller
-from reach_server.model.values import Json, as_text, dump_json
+from reach_server.model.limits import MAX_DIGITS
+from reach_server.model.values import Json, dump_json
 
 
 class Identity(Struct, frozen=True):
@@ -43,5 +44,5 @@ def _canonical(value: Json) -> Json:
         case Decimal() if value == value.to_integral_value():
             return int(value)
         case Decimal():
-            return Decimal(as_text(value).rstrip("0"))
+            return value.normalize(Context(prec=MAX_DIGITS))
     return value

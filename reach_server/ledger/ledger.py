@@ -9,7 +9,7 @@ from msgspec import structs
 from reach_server.ledger.claim import Claim, State
 from reach_server.ledger.entry import Entry, done_key
 from reach_server.ledger.hold import LEASE, Hold
-from reach_server.model.call import Effect, Notice, NoticeKind, Outcome
+from reach_server.model.call import Degradation, Effect, Notice, NoticeKind, Outcome
 from reach_server.model.clock import Clock
 from reach_server.model.errors import ReachError
 from reach_server.model.values import Json
@@ -33,7 +33,11 @@ class Ledger:
             # Read before the search, so that a claim which the search misses fails the commit.
             holder, last_turn = await self._store.get(key, turn)
             if holder and (earlier := await self.find(holder.decode())):
-                return earlier
+                if earlier.claim.state is not State.NOT_HAPPENED:
+                    return earlier
+                (holder,) = await self._store.get(key)
+                if holder not in (None, earlier.claim.call_id.encode()):
+                    continue
             conditions = [Put(key, None, expect=holder)] if claim.identity.key else []
             if not by_key_alone and claim.effect is Effect.WRITE:
                 if earlier := await self._same_intent(claim):
@@ -110,7 +114,19 @@ class Ledger:
         return hold
 
     async def _load(self, *call_ids: str) -> list[Entry]:
-        return await Entry.load(self._store, self._retention, *call_ids)
+        entries = await Entry.load(self._store, self._retention, *call_ids)
+        for entry in entries:
+            if entry.claim.fallback_id and entry.claim.state_at(self._clock()) is State.UNKNOWN:
+                await self._follow_fallback(entry)
+        return entries
+
+    async def _follow_fallback(self, entry: Entry) -> None:
+        if (other := await self.find(entry.claim.fallback_id)) and other.claim.settle_time:
+            ending = {name: getattr(other.claim, name) for name in ("state", "settle_time", "note")}
+            degraded = Degradation("capability", entry.claim.fallback)
+            outcome = other.claim.outcome and structs.replace(other.claim.outcome, degraded=degraded)
+            by = f"fallback:{other.claim.call_id}"
+            await entry.change(structs.replace(entry.claim, outcome=outcome, settled_by=by, **ending))
 
 
 def _call_id_in(open_key: str) -> str:

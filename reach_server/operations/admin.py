@@ -37,7 +37,12 @@ class Admin:
     async def list_claims(self, key: str, after: str) -> tuple[list[ClaimView], str]:
         with self._acting(key, "ledger.list"):
             entries, more = await self.ledger.open_entries(after, _PAGE)
-            return [self._view(entry) for entry in entries], more
+            own = [
+                entry
+                for entry in entries
+                if not entry.claim.settle_time and not await self._fallback_of(entry)
+            ]
+            return [self._view(entry) for entry in own], more
 
     async def show_claim(self, key: str, call_id: str) -> ClaimView:
         with self._acting(key, "ledger.show", subject=shorten(call_id, 64)):
@@ -65,7 +70,11 @@ class Admin:
         if not (entry := await self.ledger.find(call_id)):
             message = "The ledger has no such call. It keeps none that was rejected or never sent."
             raise ReachError(Reason.UNKNOWN_CALL, message)
-        return entry
+        return await self._fallback_of(entry) or entry
+
+    async def _fallback_of(self, entry: Entry) -> Entry | None:
+        """A write that a fallback took over is listed and settled as the fallback's own."""
+        return await self.ledger.find(entry.claim.fallback_id) if entry.claim.fallback_id else None
 
     def _view(self, entry: Entry) -> ClaimView:
         claim, capabilities = entry.claim, self.gateway.snapshot.capabilities

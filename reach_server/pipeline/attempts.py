@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from math import inf
 from random import Random
 
 from reach_server.model.call import Effect, Outcome
@@ -62,7 +63,7 @@ class Attempts:
 
 
 class _Loop:
-    """The attempts of one call. When one is overdue, `run` goes on beside it, and the earlier answer wins."""
+    """The attempts of one call. When one is overdue, a second `run` takes the retries over, beside it."""
 
     def __init__(self, shared: Attempts, errand: Errand) -> None:
         self._shared, self._errand, self._clock = shared, errand, shared.clock
@@ -73,13 +74,17 @@ class _Loop:
         self._spurned: list[Node] = []
         self._retries = self._backoffs = self._running = 0
         self._refreshed = False
+        self._first_attempt_time: float | None = None
 
     async def run(self, overdue: Node | None = None) -> Outcome:
         permit = await (self._retry(overdue, _slow(), waited=True) if overdue else self._first())
         while True:
+            hedge = Hedge(partial(self.run, permit.node), self._is_answer)
             try:
-                return await self._try(permit)
+                return await self._try(permit, hedge)
             except ReachError as error:
+                if hedge.started:
+                    raise  # Later attempts have been made, so this error no longer says what is safe.
                 permit = await self._retry(permit.node, error)
 
     async def _first(self) -> Permit[Node]:
@@ -147,7 +152,7 @@ class _Loop:
         wait: float = min(_FIRST_BACKOFF * 2 ** (self._backoffs - 1), _LONGEST_BACKOFF)
         return wait * self._shared.random.uniform(1 - _JITTER, 1 + _JITTER)
 
-    async def _try(self, permit: Permit[Node]) -> Outcome:
+    async def _try(self, permit: Permit[Node], hedge: Hedge[Outcome]) -> Outcome:
         node = permit.node
         if node in self._untried:
             self._untried.remove(node)
@@ -157,20 +162,17 @@ class _Loop:
             except BaseException:
                 permit.give_back()
                 raise
+        self._first_attempt_time = self._first_attempt_time or self._clock()
         usual = self._shared.router.usual_seconds(node, self._errand.nodes)
-        timeout = min(node.timeout, self._deadline(sent=True) - self._clock())
-        overdue = node.attempt_timeout or _patience(node.timeout, usual)
-        first = self._attempt(permit, timeout, overdue)
+        left = self._deadline(sent=True) - self._clock()
+        at_fault_after = _patience(node, node.timeout, usual)
+        first = self._attempt(permit, min(node.timeout, left), at_fault_after)
         if self._retries >= self._capability.retries or (self._is_write and not node.drops_repeats):
             return await first
-        left = self._deadline(sent=True) - self._clock()
+        if node.attempt_timeout or (self._untried and not self._is_write):
+            return await hedge.around(first, _patience(node, left, usual))
         # With nowhere else to go, a slow answer is likelier than a lost one, so the retry comes last.
-        patience = (
-            _patience(left, usual) if self._untried and not self._is_write else left * (1 - _LAST_TENTH)
-        )
-        return await Hedge(partial(self.run, node), self._is_answer).around(
-            first, node.attempt_timeout or patience
-        )
+        return await hedge.around(first, left * (1 - _LAST_TENTH))
 
     async def _attempt(self, permit: Permit[Node], timeout: float, overdue: float) -> Outcome:
         self._running += 1
@@ -184,12 +186,10 @@ class _Loop:
         return not self._is_write and error.reason not in _NO_ANSWER
 
     def _deadline(self, *, sent: bool = False) -> float:
-        """A write that is sent is seen through, however soon its caller gives up."""
-        own = self._began + self._capability.timeout
-        if self._call.deadline is None:
-            return own
-        seen_through = self._capability.effect is not Effect.READ and (sent or self._call.may_have_run)
-        return own if seen_through else min(own, self._call.deadline)
+        """A write that is sent gets its whole time, however long it queued or soon its caller gives up."""
+        if self._capability.effect is not Effect.READ and (sent or self._call.may_have_run):
+            return (self._first_attempt_time or self._began) + self._capability.timeout
+        return min(self._began + self._capability.timeout, self._call.deadline or inf)
 
     def _last_start(self) -> float:
         deadline = self._deadline()
@@ -200,7 +200,8 @@ def _slow() -> ReachError:
     return ReachError(Reason.TIMEOUT, "The provider is slow to answer.", delivery=Delivery.UNKNOWN)
 
 
-def _patience(seconds: float, usual: float | None) -> float:
+def _patience(node: Node, seconds: float, usual: float | None) -> float:
     """How long an attempt has to itself, out of `seconds`."""
     third = seconds / 3
-    return third if usual is None else min(max(4 * usual, min(third, 1)), seconds * (1 - _LAST_TENTH))
+    by_latency = third if usual is None else max(4 * usual, min(third, 1))
+    return min(node.attempt_timeout or by_latency, seconds * (1 - _LAST_TENTH))

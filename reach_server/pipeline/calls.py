@@ -65,10 +65,10 @@ class Calls:
     async def _serve(
         self, snapshot: Snapshot, caller: Caller, meter: Meter, call: Call, text: str
     ) -> Outcome:
-        capability, rights = snapshot.resolve(caller, call.capability, call.route)
+        capability, granted = snapshot.resolve(caller, call.capability, call.route)
         call.mask |= capability.mask
         call.arguments = prepare_arguments(call, caller, capability, text)
-        rights = rights.given(caller, call.arguments)
+        rights = granted.given(caller, call.arguments)
         await self._limit_rate(caller, rights)
         if rights.has_checks:
             await meter.admit()  # Early, or a failing check could be tried without end.
@@ -81,7 +81,9 @@ class Calls:
 
         is_read = capability.effect is Effect.READ
         call.outcome = await (send() if is_read else self.writes.once(errand, caller, send))
-        return visible(call.outcome, caller, snapshot, rights)
+        return visible(
+            call.outcome, caller, snapshot, rights if errand.same_arguments else granted.strictest()
+        )
 
     async def _serve_fallback(
         self, snapshot: Snapshot, caller: Caller, meter: Meter, call: Call, text: str

@@ -17,3 +17,5 @@ class Errand(Struct):
     """`None` for a read that the gateway makes on its own authority."""
     write_id: str = ""
     hold: Hold | None = None
+    same_arguments: bool = True
+    """False for a repeat whose earlier call had other arguments outside `dedupe_on`."""

@@ -103,7 +103,7 @@ class Fallbacks:
         child = call.child("fallback", name, self.clock(), fallback.mask_from(call.mask))
         child.route, child.key = call.route[:1], call.key and errand.write_id
         if errand.hold:
-            await errand.hold.before_falling_back(name)
+            await errand.hold.before_falling_back(name, child.id)
         try:
             outcome = await serve(child, dump_json(arguments).decode())
         except ReachError as error:

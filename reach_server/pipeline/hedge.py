@@ -18,6 +18,10 @@ class Hedge(Generic[T]):
         self._backup: asyncio.Task[T] | None = None
         self._cut: asyncio.Timeout | None = None
 
+    @property
+    def started(self) -> bool:
+        return self._backup is not None
+
     async def around(self, first: Awaitable[T], patience: float) -> T:
         """The earlier answer, or if neither gives one, the error of `first`."""
         try:

@@ -43,6 +43,7 @@ class Writes:
             call.repeats = found.claim.call_id
             _refuse_unless_a_repeat(claim, found.claim, errand, self.clock())
             if outcome := await self._outcome_of(found, errand, caller):
+                errand.same_arguments = claim.identity.arguments == found.claim.identity.arguments
                 return outcome
             call.repeats = ""
         errand.hold = found
@@ -62,6 +63,8 @@ class Writes:
             await self._verify(hold.entry, errand)
             if hold.claim.outcome:
                 return hold.claim.outcome
+            if error.message.endswith(_VERIFY):
+                raise  # A fallback has said it all.
             raise _unknown(f"{error.message} The write may have happened. {_VERIFY}", error.detail) from None
         if not await hold.happened(outcome) and errand.capability.effect is Effect.WRITE:
             raise _unknown(f"The write was sent, but the gateway could not store its outcome. {_VERIFY}")
@@ -108,7 +111,9 @@ class Writes:
             for name, value in call.arguments.items()
             if name not in capability.bind or not capability.bind[name].varies_by_session
         }
-        dedupe_on = steady if capability.dedupe_on is None else [*capability.dedupe_on, *capability.bind]
+        # With none of them given, as when they are misspelt, all writes would look like the same one.
+        named = not steady.keys().isdisjoint(capability.dedupe_on or ())
+        dedupe_on = [*(capability.dedupe_on or ()), *capability.bind] if named else steady
         node = await self.attempts.likely_node(errand)
         return Claim(
             call_id=call.id,
