@@ -1,9 +1,11 @@
 """The Python client of the Reach gateway.
 
-The public names are those below, and the generated stubs in `reach_client.v1`.
+The public names are those below, those of `reach_client.provider`, and the stubs in `reach_client.v1`.
 """
 
+from reach_client._async_call import AsyncCall
 from reach_client._async_session import AsyncSession
+from reach_client._call import Call
 from reach_client._errors import (
     ContractViolation,
     InvalidArguments,
@@ -18,14 +20,27 @@ from reach_client._errors import (
 )
 from reach_client._heartbeat import Heartbeat
 from reach_client._session import Session
-from reach_client._types import Budget, Capability, Degradation, Notice, ReplayWarning, Result
+from reach_client._types import (
+    Budget,
+    CallStatus,
+    Capability,
+    Degradation,
+    Event,
+    Notice,
+    ReplayWarning,
+    Result,
+)
 
 __all__ = [
+    "AsyncCall",
     "AsyncSession",
     "Budget",
+    "Call",
+    "CallStatus",
     "Capability",
     "ContractViolation",
     "Degradation",
+    "Event",
     "Heartbeat",
     "InvalidArguments",
     "LimitExceeded",

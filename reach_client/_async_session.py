@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Self, TypeVar, cast
 import grpc
 
 from reach_client import _wire as wire
+from reach_client._async_call import AsyncCall
+from reach_client._call_state import deadline_in, time_left
 from reach_client._errors import ReachError, Unauthenticated, from_rpc_error
 from reach_client._types import Capability, Result, to_capability
 from reach_client.v1 import reach_pb2 as pb
@@ -31,12 +33,7 @@ class AsyncSession(wire.SessionState[grpc.aio.Channel]):
                 )
             self._stub = cast("ReachServiceAsyncStub", ReachServiceStub(channel))
             self._renewal: asyncio.Task[None] | None = None
-            try:
-                granted = await self._stub.Handshake(
-                    self._terms, metadata=self._key, timeout=wire.CONTROL_TIMEOUT
-                )
-            except grpc.RpcError as error:
-                raise from_rpc_error(error) from None
+            granted = await self._shake_hands()
             self.id = granted.session_id
             self._accept(granted)
             self._resources = stack.pop_all()
@@ -73,16 +70,39 @@ class AsyncSession(wire.SessionState[grpc.aio.Channel]):
         timeout: float | None = None,
     ) -> Result:
         """`arguments` is a mapping, or the model's JSON text as it came. Raises `ReachError`."""
-        request = wire.invoke_request(capability, arguments, idempotency_key)
+        deadline = deadline_in(timeout)
+        call = await self.start(capability, arguments, idempotency_key=idempotency_key, timeout=timeout)
+        return await call._wait(time_left(deadline))
 
-        async def send(token: wire.Metadata) -> list[pb.InvokeResponse]:
-            events = self._stub.Invoke(request, metadata=token, timeout=timeout)
-            try:
-                return [event async for event in events if event.HasField("result")]
-            finally:
-                events.cancel()
+    async def start(
+        self,
+        capability: str,
+        arguments: wire.Arguments = None,
+        *,
+        idempotency_key: str = "",
+        timeout: float | None = None,
+        webhook: str = "",
+    ) -> AsyncCall:
+        """Returns at the call's first event. `timeout` bounds the call unless it becomes a durable one."""
+        request = wire.invoke_request(capability, arguments, idempotency_key, webhook)
+        call = AsyncCall(self, request=request)
 
-        return wire.final_result(request, await self._call(send, may_write=True))
+        async def send(token: wire.Metadata) -> None:
+            stream = self._stub.Invoke(request, metadata=token, timeout=timeout)
+            call._begin(stream, await stream.read() or None)
+
+        await self._call(send, may_write=True)
+        return call
+
+    def follow(self, call_id: str, after: int = 0) -> AsyncCall:
+        """A durable call of this agent and user, from any session. `after` is the last `sequence` seen."""
+        return AsyncCall(self, call_id, after)
+
+    async def _shake_hands(self) -> pb.HandshakeResponse:
+        try:
+            return await self._stub.Handshake(self._terms, metadata=self._key, timeout=wire.CONTROL_TIMEOUT)
+        except grpc.RpcError as error:
+            raise from_rpc_error(error) from None
 
     async def _call(self, send: Callable[[wire.Metadata], Awaitable[T]], *, may_write: bool = False) -> T:
         token = self._open_token()

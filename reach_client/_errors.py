@@ -13,6 +13,8 @@ class ReachError(Exception):
     gave no verdict (a lost connection, the caller's own deadline): a write may then have run.
     """
 
+    _lost_connection = False
+
     def __init__(
         self,
         message: str,
@@ -83,6 +85,11 @@ _REASONS: dict[type[ReachError], str] = {
     ContractViolation: "CONTRACT_VIOLATION",
 }
 _BY_REASON = {reason: kind for kind, reasons in _REASONS.items() for reason in reasons.split()}
+_LOST = "UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN"
+
+
+def error_of(reason: str, message: str, **details: Any) -> ReachError:
+    return _BY_REASON.get(reason, ReachError)(message, reason=reason, **details)
 
 
 def from_rpc_error(error: Any, *, may_have_written: bool = False) -> ReachError:
@@ -98,10 +105,12 @@ def from_rpc_error(error: Any, *, may_have_written: bool = False) -> ReachError:
                     detail.Unpack(known)
     if info.domain != "reach":
         message = f"No answer from the gateway ({error.code().name}): {error.details()}"
-        return ReachError(message, advice="verify" if may_have_written else "retry")
-    return _BY_REASON.get(info.reason, ReachError)(
+        silence = ReachError(message, advice="verify" if may_have_written else "retry")
+        silence._lost_connection = error.code().name in _LOST
+        return silence
+    return error_of(
+        info.reason,
         error.details(),
-        reason=info.reason,
         advice=info.metadata["advice"],
         delivery=info.metadata["delivery"],
         call_id=info.metadata["call_id"],

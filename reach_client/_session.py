@@ -8,6 +8,8 @@ from typing import Self, TypeVar
 import grpc
 
 from reach_client import _wire as wire
+from reach_client._call import Call
+from reach_client._call_state import deadline_in, time_left
 from reach_client._errors import ReachError, Unauthenticated, from_rpc_error
 from reach_client._types import Capability, Result, to_capability
 from reach_client.v1 import reach_pb2 as pb
@@ -26,10 +28,7 @@ class Session(wire.SessionState[grpc.Channel]):
                 channel = stack.enter_context(grpc.insecure_channel(channel, wire.CHANNEL_OPTIONS))
             self._stub = ReachServiceStub(channel)
             self._renewing = threading.Lock()
-            try:
-                granted = self._stub.Handshake(self._terms, metadata=self._key, timeout=wire.CONTROL_TIMEOUT)
-            except grpc.RpcError as error:
-                raise from_rpc_error(error) from None
+            granted = self._shake_hands()
             self.id = granted.session_id
             self._accept(granted)
             self._resources = stack.pop_all()
@@ -63,13 +62,39 @@ class Session(wire.SessionState[grpc.Channel]):
         timeout: float | None = None,
     ) -> Result:
         """`arguments` is a mapping, or the model's JSON text as it came. Raises `ReachError`."""
-        request = wire.invoke_request(capability, arguments, idempotency_key)
+        deadline = deadline_in(timeout)
+        call = self.start(capability, arguments, idempotency_key=idempotency_key, timeout=timeout)
+        return call._wait(time_left(deadline))
 
-        def send(token: wire.Metadata) -> list[pb.InvokeResponse]:
-            events = self._stub.Invoke(request, metadata=token, timeout=timeout)
-            return [event for event in events if event.HasField("result")]
+    def start(
+        self,
+        capability: str,
+        arguments: wire.Arguments = None,
+        *,
+        idempotency_key: str = "",
+        timeout: float | None = None,
+        webhook: str = "",
+    ) -> Call:
+        """Returns at the call's first event. `timeout` bounds the call unless it becomes a durable one."""
+        request = wire.invoke_request(capability, arguments, idempotency_key, webhook)
+        call = Call(self, request=request)
 
-        return wire.final_result(request, self._call(send, may_write=True))
+        def send(token: wire.Metadata) -> None:
+            stream = self._stub.Invoke(request, metadata=token, timeout=timeout)
+            call._begin(stream, next(stream, None))
+
+        self._call(send, may_write=True)
+        return call
+
+    def follow(self, call_id: str, after: int = 0) -> Call:
+        """A durable call of this agent and user, from any session. `after` is the last `sequence` seen."""
+        return Call(self, call_id, after)
+
+    def _shake_hands(self) -> pb.HandshakeResponse:
+        try:
+            return self._stub.Handshake(self._terms, metadata=self._key, timeout=wire.CONTROL_TIMEOUT)
+        except grpc.RpcError as error:
+            raise from_rpc_error(error) from None
 
     def _call(self, send: Callable[[wire.Metadata], T], *, may_write: bool = False) -> T:
         token = self._open_token()

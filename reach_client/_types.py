@@ -1,12 +1,14 @@
 """What the client returns."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
+from reach_client._errors import ReachError, error_of
 from reach_client.v1 import reach_pb2 as pb
 
 
@@ -31,6 +33,8 @@ class Capability:
     description: str
     effect: str
     """One of "read", "idempotent" and "write"."""
+    mode: str
+    """One of "unary", "task" and "stream"."""
     input_schema: Any
     output_schema: Any
     groups: tuple[str, ...]
@@ -79,11 +83,84 @@ class Result:
     remaining_budget: Budget
     call_id: str
     trace_id: str
+    chunks: tuple[Any, ...] = ()
+    """The data of a stream's chunks, bar those that were read before the result was asked for."""
 
     @cached_property
     def output(self) -> Any:
         """A fraction is a `float`, or a `Decimal` if a float would lose digits."""
         return _parse(self.output_json)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    kind: str
+    """One of "accepted", "progress" and "chunk". Each has its own fields below."""
+    sequence: int
+    state: str = ""
+    """One of "running", "awaiting_person" and "deferred"."""
+    resume_time: datetime | None = None
+    fraction: float | None = None
+    message: str = ""
+    data_json: str = "null"
+
+    @cached_property
+    def data(self) -> Any:
+        return _parse(self.data_json)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallStatus:
+    state: str
+    """As an event's, or "succeeded" or "failed"."""
+    resume_time: datetime | None = None
+    fraction: float | None = None
+    message: str = ""
+    result: Result | None = None
+    error: ReachError | None = None
+
+
+def to_event(response: pb.InvokeResponse) -> Event | None:
+    """`None` for the result, and for an event from a later gateway."""
+    match kind := response.WhichOneof("event"):
+        case "accepted":
+            return Event(kind=kind, sequence=response.sequence, **_waiting(response.accepted))
+        case "progress":
+            return Event(kind=kind, sequence=response.sequence, **_progress(response.progress))
+        case "chunk":
+            return Event(kind=kind, sequence=response.sequence, data_json=response.chunk.data_json)
+    return None
+
+
+def to_status(call: pb.CallStatus) -> CallStatus:
+    if call.HasField("result"):
+        return CallStatus(state="succeeded", result=to_result(call))
+    if call.HasField("failure"):
+        failure, ids = call.failure, {"call_id": call.call_id, "trace_id": call.trace_id}
+        error = error_of(
+            failure.reason, failure.message, advice=failure.advice, delivery=failure.delivery, **ids
+        )
+        return CallStatus(state="failed", error=error)
+    return CallStatus(**_waiting(call.waiting), **_progress(call.progress))
+
+
+def _waiting(message: pb.Accepted) -> dict[str, Any]:
+    resume_time = message.resume_time.ToDatetime(UTC) if message.HasField("resume_time") else None
+    return {"state": _word(pb.Accepted.State, message.state), "resume_time": resume_time}
+
+
+def _progress(message: pb.Progress) -> dict[str, Any]:
+    return {
+        "fraction": message.fraction if message.HasField("fraction") else None,
+        "message": message.message,
+    }
+
+
+def to_notices(message: pb.Result | pb.Accepted) -> tuple[Notice, ...]:
+    return tuple(
+        Notice(kind=_word(pb.Notice.Kind, notice.kind), path=notice.path, message=notice.message)
+        for notice in message.notices
+    )
 
 
 def to_capability(message: pb.Capability) -> Capability:
@@ -92,6 +169,7 @@ def to_capability(message: pb.Capability) -> Capability:
         version=message.version,
         description=message.description,
         effect=_word(pb.Effect, message.effect),
+        mode=_word(pb.Mode, message.mode),
         input_schema=_parse(message.input_schema_json or "null"),
         output_schema=_parse(message.output_schema_json or "null"),
         groups=tuple(message.groups),
@@ -120,16 +198,13 @@ def _to_degradation(message: pb.Degradation) -> Degradation:
     )
 
 
-def to_result(response: pb.InvokeResponse) -> Result:
+def to_result(response: pb.InvokeResponse | pb.CallStatus) -> Result:
     result = response.result
     return Result(
         output_json=result.output_json,
         provider=result.provider,
         attempts=result.attempts,
-        notices=tuple(
-            Notice(kind=_word(pb.Notice.Kind, notice.kind), path=notice.path, message=notice.message)
-            for notice in result.notices
-        ),
+        notices=to_notices(result),
         replayed=result.replayed,
         degraded=_to_degradation(result.degraded) if result.HasField("degraded") else None,
         remaining_budget=to_budget(result.remaining_budget),

@@ -2,14 +2,12 @@
 
 import math
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from reach_client._errors import ReachError
-from reach_client._types import Budget, ReplayWarning, Result, from_budget, to_result
+from reach_client._types import Budget, from_budget
 from reach_client.v1 import reach_pb2 as pb
 
 Channel = TypeVar("Channel")
@@ -29,18 +27,22 @@ CHANNEL_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 
-_dump = msgspec.json.Encoder(decimal_format="number").encode
+dump = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def bearer(credential: str) -> Metadata:
     return (("authorization", f"Bearer {credential}"),)
 
 
-def invoke_request(capability: str, arguments: Arguments, idempotency_key: str) -> pb.InvokeRequest:
+def invoke_request(
+    capability: str, arguments: Arguments, idempotency_key: str, webhook: str
+) -> pb.InvokeRequest:
     if not isinstance(arguments, str):
         _refuse_non_finite(arguments := dict(arguments or {}))
-    text = arguments if isinstance(arguments, str) else _dump(arguments).decode()
-    return pb.InvokeRequest(capability=capability, arguments_json=text, idempotency_key=idempotency_key)
+    text = arguments if isinstance(arguments, str) else dump(arguments).decode()
+    return pb.InvokeRequest(
+        capability=capability, arguments_json=text, idempotency_key=idempotency_key, webhook=webhook
+    )
 
 
 def _refuse_non_finite(value: Any) -> None:
@@ -50,19 +52,6 @@ def _refuse_non_finite(value: Any) -> None:
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             _refuse_non_finite(item)
-
-
-def final_result(request: pb.InvokeRequest, responses: Sequence[pb.InvokeResponse]) -> Result:
-    if not responses:
-        raise ReachError("The gateway ended the call without a result.")
-    result = to_result(responses[-1])
-    if result.replayed and not request.idempotency_key:
-        # With the call's id, so that Python's filter for repeated warnings hides none.
-        message = f"Call {result.call_id} of {request.capability} repeats an earlier write, and was not sent."
-        warnings.warn(
-            f"{message} To repeat on purpose, pass a new idempotency_key.", ReplayWarning, stacklevel=3
-        )
-    return result
 
 
 class SessionState(Generic[Channel]):
@@ -76,6 +65,7 @@ class SessionState(Generic[Channel]):
         roles: Sequence[str] = (),
         capabilities: Sequence[str] = (),
         budget: Budget | None = None,
+        call_token: str = "",
     ) -> None:
         """`gateway` is HOST:PORT, or a gRPC channel of your own, which the session leaves open."""
         self.id = ""
@@ -87,6 +77,7 @@ class SessionState(Generic[Channel]):
             roles=roles,
             capabilities=capabilities,
             budget=from_budget(budget or Budget()),
+            call_token=call_token,
         )
         self._token = ""
         self._renew_at = 0.0

@@ -71,6 +71,16 @@ def mistakes(folder, text, **options):
         ("effect: read", "dedupe_window: always", 20, "`session`"),
         ("effect: read", "fallback: [{cache: 1m}]", 20, "only a read"),
         ("effect: read", "verify: {capability: order.get, happened: ok}", 20, "must be read"),
+        ("timeout: 3s", "approval: always", 21, "`operators`"),
+        ("timeout: 3s", "approval: {desk: orders}", 21, "no human provider"),
+        ("timeout: 3s", "delivery_window: {zone: Europe/Berln}", 21, "Did you mean 'Europe/Berlin'?"),
+        ("timeout: 3s", "delivery_window: {zone_from: idd}", 21, "Did you mean 'id'?"),
+        ("timeout: 3s", "delivery_window: {zone: UTC, hours: 9-5}", 21, "09:00-20:00"),
+        ("timeout: 3s", "idle_timeout: 3s", 21, "mode: stream"),
+        ("timeout: 3s", "merge: {within: 1m}", 21, "effect write"),
+        ("timeout: 3s", "mode: task", 27, "needs `poll` or `callback`"),
+        ("select: data", "poll: {id: ref, path: '/t/{ref}', done: ok}", 30, "mode: task"),
+        ("select: data", "poll: {id: ref, path: '/t/{id}', done: ok}", 27, "{task_id}"),
         ("10/s", "10", 10, "such as 200/s"),
         ("protocol: http", "protocol: htp", 13, "Did you mean 'http'?"),
         ("url: http://", "url: ", 14, "expected a URL"),
@@ -128,6 +138,18 @@ def test_verify_must_be_able_to_ask_wherever_the_write_can_go(tmp_path):
     write = capability("a", "b", effect="write", verify={"capability": "find", "happened": "paid"})
     (mistake,) = mistakes(tmp_path, configuration(providers, {"do": write, "find": capability("a")}))
     assert "needs a node at 'b'" in mistake.message
+
+
+def test_a_cycle_of_requirements_is_refused_with_its_path(tmp_path):
+    capabilities = {name: capability(require=[needs]) for name, needs in ("ab", "bc", "ca")}
+    (mistake,) = mistakes(tmp_path, configuration({"api": {"url": "http://127.0.0.1:1"}}, capabilities))
+    assert "a > b > c > a" in mistake.message
+
+
+def test_a_callback_needs_the_http_port(tmp_path):
+    capabilities = {"do": capability(mode="task", node={"callback": True})}
+    (mistake,) = mistakes(tmp_path, configuration({"api": {"url": "http://127.0.0.1:1"}}, capabilities))
+    assert "`server.http`" in mistake.message
 
 
 def test_check_gives_its_mistakes_as_json(tmp_path):

@@ -2,6 +2,8 @@
 
 import signal
 import sqlite3
+from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
@@ -9,8 +11,8 @@ from reach_client import Session
 from reach_server.store.durable import DurableStore
 from tests.support.gateway import KEY, capability, configuration, refusal, write_configuration
 from tests.support.loop import eventually
-from tests.support.programs import running
-from tests.support.provider import free_port, hang, receipt
+from tests.support.programs import reach, running
+from tests.support.provider import free_port, hang, receipt, reply
 
 
 @pytest.mark.parametrize("key", ["k", ""], ids=["keyed", "keyless"])
@@ -40,6 +42,79 @@ def test_kill_9_loses_no_outcome_and_frees_no_claim(tmp_path, api, start, clock,
     assert refusal(charge, session, "sent").reason == "OUTCOME_UNKNOWN"
     assert [seen.json["order"] for seen in api.seen] == ["sent", "done"]
     assert [claim.arguments_json for claim in gateway.open_claims()] == ['{"order":"sent"}']
+
+
+@pytest.fixture
+def killed(tmp_path, stack):
+    """Runs a real gateway. `killed(config)` gives a session, and a function that kills and restarts it."""
+
+    def killed(config):
+        port = free_port()
+        file = write_configuration(tmp_path, config | {"server": {"grpc": f"127.0.0.1:{port}"}})
+        serve = partial(running, ["reach", "serve", "--config", file], port)
+        process = stack.enter_context(serve())
+
+        def restart():
+            process.kill()
+            process.wait()
+            stack.enter_context(serve())
+
+        return stack.enter_context(Session(f"127.0.0.1:{port}", key=KEY)), restart
+
+    return killed
+
+
+def test_an_acknowledged_task_completes_once_after_kill_9_and_its_caller_reconnects(killed, api, pool):
+    api.answer(reply({"id": 7}), hang, reply({"done": True}))
+    node = {"poll": {"id": "id", "path": "/do/{id}", "done": "done"}}
+    session, restart = killed(
+        configuration({"api": {"url": api.url}}, {"do": capability(effect="write", mode="task", node=node)})
+    )
+    call = pool.submit(session.invoke, "do")
+    eventually(lambda: len(api.seen) == 2)
+    restart()
+    assert (call.result().output, [seen.method for seen in api.seen]) == (
+        {"done": True},
+        ["POST", "GET", "GET"],
+    )
+
+
+def test_a_pending_approval_completes_once_after_kill_9(killed, api, tmp_path):
+    session, restart = killed(
+        configuration({"api": {"url": api.url}}, {"do": capability(effect="write", approval=True)})
+    )
+    call = session.start("do", {"cents": 5})
+    restart()
+    assert (reach("tickets", "approve", call.id, cwd=tmp_path).returncode, call.result().attempts) == (0, 1)
+    assert [seen.json for seen in api.seen] == [{"cents": 5}]
+
+
+def test_a_deferred_call_completes_once_after_kill_9(killed, api, start, clock):
+    later = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"][(datetime.now(UTC).weekday() + 2) % 7]
+    window = {"days": [later], "zone": "UTC"}
+    config = configuration(
+        {"api": {"url": api.url}}, {"do": capability(effect="write", delivery_window=window)}
+    )
+    session, restart = killed(config)
+    call = session.start("do")
+    restart()
+    status = next(session.follow(call.id).events())
+    assert (status.state, api.seen) == ("deferred", [])
+    clock.advance(status.resume_time.timestamp() - clock())
+    start(config)  # On the same state, and with a clock that has reached the window.
+    assert (call.result().attempts, len(api.seen)) == (1, 1)
+
+
+def test_an_approved_write_that_was_on_its_way_at_kill_9_is_not_sent_again(killed, api, tmp_path):
+    api.answer(hang, receipt)
+    session, restart = killed(
+        configuration({"api": {"url": api.url}}, {"do": capability(effect="write", approval=True)})
+    )
+    call = session.start("do")
+    reach("tickets", "approve", call.id, cwd=tmp_path)
+    eventually(lambda: api.seen)
+    restart()
+    assert (refusal(call.result).reason, len(api.seen)) == ("OUTCOME_UNKNOWN", 1)
 
 
 @pytest.fixture

@@ -42,6 +42,10 @@ class Claim(google.protobuf.message.Message):
         """A repeat gets its outcome."""
         STATE_NOT_HAPPENED: Claim._State.ValueType  # 4
         """A repeat is sent."""
+        STATE_WAITING: Claim._State.ValueType  # 5
+        """It waits for a person, a delivery window or the result of its task."""
+        STATE_FAILED: Claim._State.ValueType  # 6
+        """Its task failed or was stopped. A repeat gets that failure, and a new key is sent."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
     STATE_UNSPECIFIED: Claim.State.ValueType  # 0
@@ -54,6 +58,10 @@ class Claim(google.protobuf.message.Message):
     """A repeat gets its outcome."""
     STATE_NOT_HAPPENED: Claim.State.ValueType  # 4
     """A repeat is sent."""
+    STATE_WAITING: Claim.State.ValueType  # 5
+    """It waits for a person, a delivery window or the result of its task."""
+    STATE_FAILED: Claim.State.ValueType  # 6
+    """Its task failed or was stopped. A repeat gets that failure, and a new key is sent."""
 
     CALL_ID_FIELD_NUMBER: builtins.int
     TRACE_ID_FIELD_NUMBER: builtins.int
@@ -96,7 +104,7 @@ class Claim(google.protobuf.message.Message):
     output_json: builtins.str
     """Masked, as in a record. Empty unless it happened."""
     settled_by: builtins.str
-    """`operator:NAME`, `verify:CALL_ID` or `fallback:CALL_ID`. Empty if it was never in doubt."""
+    """`operator:NAME`, `verify:CALL_ID`, `callback` or `fallback:CALL_ID`. Empty if it was never in doubt."""
     note: builtins.str
     """Why it is unknown, or the note of the operator who settled it."""
     @property
@@ -253,3 +261,204 @@ class SettleClaimResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["claim", b"claim"]) -> None: ...
 
 global___SettleClaimResponse = SettleClaimResponse
+
+@typing.final
+class Ticket(google.protobuf.message.Message):
+    """A call that waits for a person."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Ticket._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: Ticket._Kind.ValueType  # 0
+        """Never sent."""
+        KIND_APPROVAL: Ticket._Kind.ValueType  # 1
+        """The call is sent if it is approved."""
+        KIND_QUESTION: Ticket._Kind.ValueType  # 2
+        """The person's answer is the call's output."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNSPECIFIED: Ticket.Kind.ValueType  # 0
+    """Never sent."""
+    KIND_APPROVAL: Ticket.Kind.ValueType  # 1
+    """The call is sent if it is approved."""
+    KIND_QUESTION: Ticket.Kind.ValueType  # 2
+    """The person's answer is the call's output."""
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    CREATE_TIME_FIELD_NUMBER: builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: builtins.int
+    AGENT_ID_FIELD_NUMBER: builtins.int
+    USER_ID_FIELD_NUMBER: builtins.int
+    CHAIN_FIELD_NUMBER: builtins.int
+    CAPABILITY_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    DESK_FIELD_NUMBER: builtins.int
+    OUTPUT_SCHEMA_JSON_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """Names the ticket too."""
+    kind: global___Ticket.Kind.ValueType
+    """What is asked of the person."""
+    agent_id: builtins.str
+    """Who asked."""
+    user_id: builtins.str
+    """For whom."""
+    chain: builtins.str
+    """The calls on whose behalf the agent asked, from the outermost, as `AGENT > CAPABILITY, ...`."""
+    capability: builtins.str
+    """What was invoked."""
+    description: builtins.str
+    """What that does, by its own description."""
+    arguments_json: builtins.str
+    """Exactly what will be sent. In a list, masked as in a record."""
+    desk: builtins.str
+    """The `human` provider that it is for. Empty if any operator may approve."""
+    output_schema_json: builtins.str
+    """What the answer to a question must fit. Not in a list."""
+    @property
+    def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it was opened."""
+
+    @property
+    def expire_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the call fails, if nobody has answered."""
+
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+        kind: global___Ticket.Kind.ValueType = ...,
+        create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        agent_id: builtins.str = ...,
+        user_id: builtins.str = ...,
+        chain: builtins.str = ...,
+        capability: builtins.str = ...,
+        description: builtins.str = ...,
+        arguments_json: builtins.str = ...,
+        desk: builtins.str = ...,
+        output_schema_json: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "arguments_json", b"arguments_json", "call_id", b"call_id", "capability", b"capability", "chain", b"chain", "create_time", b"create_time", "description", b"description", "desk", b"desk", "expire_time", b"expire_time", "kind", b"kind", "output_schema_json", b"output_schema_json", "user_id", b"user_id"]) -> None: ...
+
+global___Ticket = Ticket
+
+@typing.final
+class ListTicketsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    page_token: builtins.str
+    """The `next_page_token` of the page before."""
+    def __init__(
+        self,
+        *,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_token", b"page_token"]) -> None: ...
+
+global___ListTicketsRequest = ListTicketsRequest
+
+@typing.final
+class ListTicketsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TICKETS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    @property
+    def tickets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Ticket]:
+        """Up to 100, in no useful order."""
+
+    def __init__(
+        self,
+        *,
+        tickets: collections.abc.Iterable[global___Ticket] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "tickets", b"tickets"]) -> None: ...
+
+global___ListTicketsResponse = ListTicketsResponse
+
+@typing.final
+class GetTicketRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """From the list, or a notification."""
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id"]) -> None: ...
+
+global___GetTicketRequest = GetTicketRequest
+
+@typing.final
+class GetTicketResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: builtins.int
+    @property
+    def ticket(self) -> global___Ticket:
+        """The open ticket."""
+
+    def __init__(
+        self,
+        *,
+        ticket: global___Ticket | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["ticket", b"ticket"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ticket", b"ticket"]) -> None: ...
+
+global___GetTicketResponse = GetTicketResponse
+
+@typing.final
+class AnswerTicketRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    APPROVED_FIELD_NUMBER: builtins.int
+    OUTPUT_JSON_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """The open ticket."""
+    approved: builtins.bool
+    """For an approval, yes or no. A question can be declined with false."""
+    output_json: builtins.str
+    """For a question, the output."""
+    note: builtins.str
+    """For the record. With a no, the agent is told it too."""
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+        approved: builtins.bool = ...,
+        output_json: builtins.str = ...,
+        note: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["approved", b"approved", "output_json", b"output_json", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["approved", b"approved", "call_id", b"call_id", "note", b"note", "output_json", b"output_json", "verdict", b"verdict"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["verdict", b"verdict"]) -> typing.Literal["approved", "output_json"] | None: ...
+
+global___AnswerTicketRequest = AnswerTicketRequest
+
+@typing.final
+class AnswerTicketResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AnswerTicketResponse = AnswerTicketResponse

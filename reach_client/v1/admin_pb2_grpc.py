@@ -51,6 +51,21 @@ class AdminServiceStub(object):
                 request_serializer=reach__client_dot_v1_dot_admin__pb2.SettleClaimRequest.SerializeToString,
                 response_deserializer=reach__client_dot_v1_dot_admin__pb2.SettleClaimResponse.FromString,
                 _registered_method=True)
+        self.ListTickets = channel.unary_unary(
+                '/reach.v1.AdminService/ListTickets',
+                request_serializer=reach__client_dot_v1_dot_admin__pb2.ListTicketsRequest.SerializeToString,
+                response_deserializer=reach__client_dot_v1_dot_admin__pb2.ListTicketsResponse.FromString,
+                _registered_method=True)
+        self.GetTicket = channel.unary_unary(
+                '/reach.v1.AdminService/GetTicket',
+                request_serializer=reach__client_dot_v1_dot_admin__pb2.GetTicketRequest.SerializeToString,
+                response_deserializer=reach__client_dot_v1_dot_admin__pb2.GetTicketResponse.FromString,
+                _registered_method=True)
+        self.AnswerTicket = channel.unary_unary(
+                '/reach.v1.AdminService/AnswerTicket',
+                request_serializer=reach__client_dot_v1_dot_admin__pb2.AnswerTicketRequest.SerializeToString,
+                response_deserializer=reach__client_dot_v1_dot_admin__pb2.AnswerTicketResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -59,7 +74,7 @@ class AdminServiceServicer(object):
     """
 
     def ListClaims(self, request, context):
-        """Lists the writes that are running or unknown.
+        """Lists the writes that are running, waiting or unknown.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -74,6 +89,27 @@ class AdminServiceServicer(object):
 
     def SettleClaim(self, request, context):
         """Says what became of an unknown write.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTickets(self, request, context):
+        """Lists the open tickets that this operator may answer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTicket(self, request, context):
+        """Gives one, with its exact arguments.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AnswerTicket(self, request, context):
+        """Closes one. Of two answers, the later is UNKNOWN_CALL.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,6 +132,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.SettleClaim,
                     request_deserializer=reach__client_dot_v1_dot_admin__pb2.SettleClaimRequest.FromString,
                     response_serializer=reach__client_dot_v1_dot_admin__pb2.SettleClaimResponse.SerializeToString,
+            ),
+            'ListTickets': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTickets,
+                    request_deserializer=reach__client_dot_v1_dot_admin__pb2.ListTicketsRequest.FromString,
+                    response_serializer=reach__client_dot_v1_dot_admin__pb2.ListTicketsResponse.SerializeToString,
+            ),
+            'GetTicket': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTicket,
+                    request_deserializer=reach__client_dot_v1_dot_admin__pb2.GetTicketRequest.FromString,
+                    response_serializer=reach__client_dot_v1_dot_admin__pb2.GetTicketResponse.SerializeToString,
+            ),
+            'AnswerTicket': grpc.unary_unary_rpc_method_handler(
+                    servicer.AnswerTicket,
+                    request_deserializer=reach__client_dot_v1_dot_admin__pb2.AnswerTicketRequest.FromString,
+                    response_serializer=reach__client_dot_v1_dot_admin__pb2.AnswerTicketResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -181,6 +232,87 @@ class AdminService(object):
             '/reach.v1.AdminService/SettleClaim',
             reach__client_dot_v1_dot_admin__pb2.SettleClaimRequest.SerializeToString,
             reach__client_dot_v1_dot_admin__pb2.SettleClaimResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTickets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/reach.v1.AdminService/ListTickets',
+            reach__client_dot_v1_dot_admin__pb2.ListTicketsRequest.SerializeToString,
+            reach__client_dot_v1_dot_admin__pb2.ListTicketsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTicket(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/reach.v1.AdminService/GetTicket',
+            reach__client_dot_v1_dot_admin__pb2.GetTicketRequest.SerializeToString,
+            reach__client_dot_v1_dot_admin__pb2.GetTicketResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AnswerTicket(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/reach.v1.AdminService/AnswerTicket',
+            reach__client_dot_v1_dot_admin__pb2.AnswerTicketRequest.SerializeToString,
+            reach__client_dot_v1_dot_admin__pb2.AnswerTicketResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ class AdminServiceStub:
         reach_client.v1.admin_pb2.ListClaimsRequest,
         reach_client.v1.admin_pb2.ListClaimsResponse,
     ]
-    """Lists the writes that are running or unknown."""
+    """Lists the writes that are running, waiting or unknown."""
 
     GetClaim: grpc.UnaryUnaryMultiCallable[
         reach_client.v1.admin_pb2.GetClaimRequest,
@@ -41,6 +41,24 @@ class AdminServiceStub:
     ]
     """Says what became of an unknown write."""
 
+    ListTickets: grpc.UnaryUnaryMultiCallable[
+        reach_client.v1.admin_pb2.ListTicketsRequest,
+        reach_client.v1.admin_pb2.ListTicketsResponse,
+    ]
+    """Lists the open tickets that this operator may answer."""
+
+    GetTicket: grpc.UnaryUnaryMultiCallable[
+        reach_client.v1.admin_pb2.GetTicketRequest,
+        reach_client.v1.admin_pb2.GetTicketResponse,
+    ]
+    """Gives one, with its exact arguments."""
+
+    AnswerTicket: grpc.UnaryUnaryMultiCallable[
+        reach_client.v1.admin_pb2.AnswerTicketRequest,
+        reach_client.v1.admin_pb2.AnswerTicketResponse,
+    ]
+    """Closes one. Of two answers, the later is UNKNOWN_CALL."""
+
 class AdminServiceAsyncStub:
     """Every method reads `authorization: Bearer KEY` from metadata, with the key of one of the
     configuration's `operators`. Every call is recorded under that name. Failures are as in ReachService.
@@ -50,7 +68,7 @@ class AdminServiceAsyncStub:
         reach_client.v1.admin_pb2.ListClaimsRequest,
         reach_client.v1.admin_pb2.ListClaimsResponse,
     ]
-    """Lists the writes that are running or unknown."""
+    """Lists the writes that are running, waiting or unknown."""
 
     GetClaim: grpc.aio.UnaryUnaryMultiCallable[
         reach_client.v1.admin_pb2.GetClaimRequest,
@@ -64,6 +82,24 @@ class AdminServiceAsyncStub:
     ]
     """Says what became of an unknown write."""
 
+    ListTickets: grpc.aio.UnaryUnaryMultiCallable[
+        reach_client.v1.admin_pb2.ListTicketsRequest,
+        reach_client.v1.admin_pb2.ListTicketsResponse,
+    ]
+    """Lists the open tickets that this operator may answer."""
+
+    GetTicket: grpc.aio.UnaryUnaryMultiCallable[
+        reach_client.v1.admin_pb2.GetTicketRequest,
+        reach_client.v1.admin_pb2.GetTicketResponse,
+    ]
+    """Gives one, with its exact arguments."""
+
+    AnswerTicket: grpc.aio.UnaryUnaryMultiCallable[
+        reach_client.v1.admin_pb2.AnswerTicketRequest,
+        reach_client.v1.admin_pb2.AnswerTicketResponse,
+    ]
+    """Closes one. Of two answers, the later is UNKNOWN_CALL."""
+
 class AdminServiceServicer(metaclass=abc.ABCMeta):
     """Every method reads `authorization: Bearer KEY` from metadata, with the key of one of the
     configuration's `operators`. Every call is recorded under that name. Failures are as in ReachService.
@@ -75,7 +111,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: reach_client.v1.admin_pb2.ListClaimsRequest,
         context: _ServicerContext,
     ) -> typing.Union[reach_client.v1.admin_pb2.ListClaimsResponse, collections.abc.Awaitable[reach_client.v1.admin_pb2.ListClaimsResponse]]:
-        """Lists the writes that are running or unknown."""
+        """Lists the writes that are running, waiting or unknown."""
 
     @abc.abstractmethod
     def GetClaim(
@@ -92,5 +128,29 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[reach_client.v1.admin_pb2.SettleClaimResponse, collections.abc.Awaitable[reach_client.v1.admin_pb2.SettleClaimResponse]]:
         """Says what became of an unknown write."""
+
+    @abc.abstractmethod
+    def ListTickets(
+        self,
+        request: reach_client.v1.admin_pb2.ListTicketsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[reach_client.v1.admin_pb2.ListTicketsResponse, collections.abc.Awaitable[reach_client.v1.admin_pb2.ListTicketsResponse]]:
+        """Lists the open tickets that this operator may answer."""
+
+    @abc.abstractmethod
+    def GetTicket(
+        self,
+        request: reach_client.v1.admin_pb2.GetTicketRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[reach_client.v1.admin_pb2.GetTicketResponse, collections.abc.Awaitable[reach_client.v1.admin_pb2.GetTicketResponse]]:
+        """Gives one, with its exact arguments."""
+
+    @abc.abstractmethod
+    def AnswerTicket(
+        self,
+        request: reach_client.v1.admin_pb2.AnswerTicketRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[reach_client.v1.admin_pb2.AnswerTicketResponse, collections.abc.Awaitable[reach_client.v1.admin_pb2.AnswerTicketResponse]]:
+        """Closes one. Of two answers, the later is UNKNOWN_CALL."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

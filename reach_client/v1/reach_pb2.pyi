@@ -22,6 +22,33 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Mode:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ModeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Mode.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    MODE_UNSPECIFIED: _Mode.ValueType  # 0
+    """Never sent."""
+    MODE_UNARY: _Mode.ValueType  # 1
+    """In the result."""
+    MODE_TASK: _Mode.ValueType  # 2
+    """In the result, after `accepted` and progress."""
+    MODE_STREAM: _Mode.ValueType  # 3
+    """In chunks, each of which fits the output schema. The result's output is `null`."""
+
+class Mode(_Mode, metaclass=_ModeEnumTypeWrapper): ...
+
+MODE_UNSPECIFIED: Mode.ValueType  # 0
+"""Never sent."""
+MODE_UNARY: Mode.ValueType  # 1
+"""In the result."""
+MODE_TASK: Mode.ValueType  # 2
+"""In the result, after `accepted` and progress."""
+MODE_STREAM: Mode.ValueType  # 3
+"""In chunks, each of which fits the output schema. The result's output is `null`."""
+global___Mode = Mode
+
 class _Effect:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -174,10 +201,15 @@ class HandshakeRequest(google.protobuf.message.Message):
     ROLES_FIELD_NUMBER: builtins.int
     BUDGET_FIELD_NUMBER: builtins.int
     CAPABILITIES_FIELD_NUMBER: builtins.int
+    CALL_TOKEN_FIELD_NUMBER: builtins.int
     agent_id: builtins.str
     """The agent's name in the gateway's configuration. Empty means the one agent that has this key."""
     user_id: builtins.str
     """The person the agent acts for. The agent's code sets it; the model never does."""
+    call_token: builtins.str
+    """From the `Reach-Call-Token` header of a call that this agent serves. It opens a child session, which
+    inherits that call's user, budget, deadline and trace, and may do only what all callers above it may.
+    """
     @property
     def roles(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """A subset of the agent's roles. Empty asks for all of them."""
@@ -198,9 +230,10 @@ class HandshakeRequest(google.protobuf.message.Message):
         roles: collections.abc.Iterable[builtins.str] | None = ...,
         budget: global___Budget | None = ...,
         capabilities: collections.abc.Iterable[builtins.str] | None = ...,
+        call_token: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["budget", b"budget"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "budget", b"budget", "capabilities", b"capabilities", "roles", b"roles", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "budget", b"budget", "call_token", b"call_token", "capabilities", b"capabilities", "roles", b"roles", "user_id", b"user_id"]) -> None: ...
 
 global___HandshakeRequest = HandshakeRequest
 
@@ -397,6 +430,7 @@ class Capability(google.protobuf.message.Message):
     EFFECT_FIELD_NUMBER: builtins.int
     GROUPS_FIELD_NUMBER: builtins.int
     AVAILABLE_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What to put in `InvokeRequest.capability`."""
     version: builtins.str
@@ -411,6 +445,8 @@ class Capability(google.protobuf.message.Message):
     """Whether a call changes anything."""
     available: builtins.bool
     """Whether one of those groups has a node that can take a call now."""
+    mode: global___Mode.ValueType
+    """How its answer comes."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Only the provider groups that this session may use."""
@@ -426,8 +462,9 @@ class Capability(google.protobuf.message.Message):
         effect: global___Effect.ValueType = ...,
         groups: collections.abc.Iterable[builtins.str] | None = ...,
         available: builtins.bool = ...,
+        mode: global___Mode.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["available", b"available", "description", b"description", "effect", b"effect", "groups", b"groups", "input_schema_json", b"input_schema_json", "name", b"name", "output_schema_json", b"output_schema_json", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["available", b"available", "description", b"description", "effect", b"effect", "groups", b"groups", "input_schema_json", b"input_schema_json", "mode", b"mode", "name", b"name", "output_schema_json", b"output_schema_json", "version", b"version"]) -> None: ...
 
 global___Capability = Capability
 
@@ -440,6 +477,7 @@ class InvokeRequest(google.protobuf.message.Message):
     ARGUMENTS_FIELD_NUMBER: builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
     MAX_RESULT_TOKENS_FIELD_NUMBER: builtins.int
+    WEBHOOK_FIELD_NUMBER: builtins.int
     capability: builtins.str
     """`order.retrieve`, or `reach://order.retrieve/GROUP[/PROVIDER]` to narrow the route."""
     arguments_json: builtins.str
@@ -450,6 +488,8 @@ class InvokeRequest(google.protobuf.message.Message):
     """
     max_result_tokens: builtins.int
     """Trims the output to fit. This version does not trim, and returns every output whole."""
+    webhook: builtins.str
+    """One of the agent's configured webhooks, to be told at the end. It makes any call a durable one."""
     @property
     def arguments(self) -> google.protobuf.struct_pb2.Struct:
         """Easier to type in grpcurl. Its numbers are doubles, so one past 2^53 is refused."""
@@ -462,9 +502,10 @@ class InvokeRequest(google.protobuf.message.Message):
         arguments: google.protobuf.struct_pb2.Struct | None = ...,
         idempotency_key: builtins.str = ...,
         max_result_tokens: builtins.int | None = ...,
+        webhook: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "arguments", b"arguments", "arguments_json", b"arguments_json", "input", b"input", "max_result_tokens", b"max_result_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "arguments", b"arguments", "arguments_json", b"arguments_json", "capability", b"capability", "idempotency_key", b"idempotency_key", "input", b"input", "max_result_tokens", b"max_result_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "arguments", b"arguments", "arguments_json", b"arguments_json", "capability", b"capability", "idempotency_key", b"idempotency_key", "input", b"input", "max_result_tokens", b"max_result_tokens", "webhook", b"webhook"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_result_tokens", b"_max_result_tokens"]) -> typing.Literal["max_result_tokens"] | None: ...
     @typing.overload
@@ -484,14 +525,14 @@ class InvokeResponse(google.protobuf.message.Message):
     CHUNK_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
     call_id: builtins.str
-    """Names the call in errors and records."""
+    """Names the call in errors and records. A repeat of a durable call gets the id and events of that one."""
     sequence: builtins.int
     """Counts a call's events from 1, so that a watcher can resume."""
     trace_id: builtins.str
     """The W3C trace id: that of the caller's `traceparent` metadata, or a new one."""
     @property
     def accepted(self) -> global___Accepted:
-        """The call is admitted, and its result will come later."""
+        """The call is stored, and its result will come later. Sent again whenever its state changes."""
 
     @property
     def progress(self) -> global___Progress:
@@ -553,20 +594,26 @@ class Accepted(google.protobuf.message.Message):
 
     STATE_FIELD_NUMBER: builtins.int
     RESUME_TIME_FIELD_NUMBER: builtins.int
+    NOTICES_FIELD_NUMBER: builtins.int
     state: global___Accepted.State.ValueType
     """What the call is waiting for."""
     @property
     def resume_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When a deferred call goes on."""
 
+    @property
+    def notices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Notice]:
+        """Says so if this Invoke repeats an earlier call, or was merged into one."""
+
     def __init__(
         self,
         *,
         state: global___Accepted.State.ValueType = ...,
         resume_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        notices: collections.abc.Iterable[global___Notice] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["resume_time", b"resume_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["resume_time", b"resume_time", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["notices", b"notices", "resume_time", b"resume_time", "state", b"state"]) -> None: ...
 
 global___Accepted = Accepted
 
@@ -683,6 +730,8 @@ class Notice(google.protobuf.message.Message):
         """The answer came from a fallback."""
         KIND_CONFIRMED: Notice._Kind.ValueType  # 6
         """The provider's reply was lost, and the write has since been confirmed by other means."""
+        KIND_MERGED: Notice._Kind.ValueType  # 7
+        """The result is that of an earlier call, into which the capability merged this one."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Notice.Kind.ValueType  # 0
@@ -699,6 +748,8 @@ class Notice(google.protobuf.message.Message):
     """The answer came from a fallback."""
     KIND_CONFIRMED: Notice.Kind.ValueType  # 6
     """The provider's reply was lost, and the write has since been confirmed by other means."""
+    KIND_MERGED: Notice.Kind.ValueType  # 7
+    """The result is that of an earlier call, into which the capability merged this one."""
 
     KIND_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
@@ -771,6 +822,223 @@ class Degradation(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["age", b"age", "capability", b"capability", "source", b"source"]) -> None: ...
 
 global___Degradation = Degradation
+
+@typing.final
+class GetCallRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """From its `accepted` event."""
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id"]) -> None: ...
+
+global___GetCallRequest = GetCallRequest
+
+@typing.final
+class GetCallResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    @property
+    def call(self) -> global___CallStatus:
+        """The call as it stands."""
+
+    def __init__(
+        self,
+        *,
+        call: global___CallStatus | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call"]) -> None: ...
+
+global___GetCallResponse = GetCallResponse
+
+@typing.final
+class WatchCallRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    AFTER_SEQUENCE_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """From its `accepted` event."""
+    after_sequence: builtins.int
+    """The last `sequence` that the watcher has had. 0 asks for every event."""
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+        after_sequence: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_sequence", b"after_sequence", "call_id", b"call_id"]) -> None: ...
+
+global___WatchCallRequest = WatchCallRequest
+
+@typing.final
+class WatchCallResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENT_FIELD_NUMBER: builtins.int
+    @property
+    def event(self) -> global___InvokeResponse:
+        """As Invoke would send it."""
+
+    def __init__(
+        self,
+        *,
+        event: global___InvokeResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["event", b"event"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["event", b"event"]) -> None: ...
+
+global___WatchCallResponse = WatchCallResponse
+
+@typing.final
+class CancelCallRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """From its `accepted` event."""
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id"]) -> None: ...
+
+global___CancelCallRequest = CancelCallRequest
+
+@typing.final
+class CancelCallResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: builtins.int
+    @property
+    def call(self) -> global___CallStatus:
+        """A failure with the reason CANCELLED, if it came in time. Still waiting, if an attempt is under way."""
+
+    def __init__(
+        self,
+        *,
+        call: global___CallStatus | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call"]) -> None: ...
+
+global___CancelCallResponse = CancelCallResponse
+
+@typing.final
+class CallStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Failure(google.protobuf.message.Message):
+        """What the status of Invoke would carry."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        REASON_FIELD_NUMBER: builtins.int
+        MESSAGE_FIELD_NUMBER: builtins.int
+        DELIVERY_FIELD_NUMBER: builtins.int
+        ADVICE_FIELD_NUMBER: builtins.int
+        reason: builtins.str
+        """An ErrorReason, without its prefix."""
+        message: builtins.str
+        """In words that a model can act on."""
+        delivery: builtins.str
+        """As in `ErrorInfo.metadata`."""
+        advice: builtins.str
+        """As in `ErrorInfo.metadata`."""
+        def __init__(
+            self,
+            *,
+            reason: builtins.str = ...,
+            message: builtins.str = ...,
+            delivery: builtins.str = ...,
+            advice: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["advice", b"advice", "delivery", b"delivery", "message", b"message", "reason", b"reason"]) -> None: ...
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    TRACE_ID_FIELD_NUMBER: builtins.int
+    CAPABILITY_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    RESULT_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """Names the call."""
+    trace_id: builtins.str
+    """The W3C trace id."""
+    capability: builtins.str
+    """What was invoked."""
+    sequence: builtins.int
+    """That of its latest event."""
+    @property
+    def progress(self) -> global___Progress:
+        """The latest, while it runs."""
+
+    @property
+    def waiting(self) -> global___Accepted:
+        """It has not ended."""
+
+    @property
+    def result(self) -> global___Result:
+        """It succeeded."""
+
+    @property
+    def failure(self) -> global___CallStatus.Failure:
+        """It failed, or was cancelled."""
+
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+        trace_id: builtins.str = ...,
+        capability: builtins.str = ...,
+        sequence: builtins.int = ...,
+        progress: global___Progress | None = ...,
+        waiting: global___Accepted | None = ...,
+        result: global___Result | None = ...,
+        failure: global___CallStatus.Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "result", b"result", "state", b"state", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "capability", b"capability", "failure", b"failure", "progress", b"progress", "result", b"result", "sequence", b"sequence", "state", b"state", "trace_id", b"trace_id", "waiting", b"waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["state", b"state"]) -> typing.Literal["waiting", "result", "failure"] | None: ...
+
+global___CallStatus = CallStatus
+
+@typing.final
+class GetSigningKeysRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetSigningKeysRequest = GetSigningKeysRequest
+
+@typing.final
+class GetSigningKeysResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JWKS_JSON_FIELD_NUMBER: builtins.int
+    jwks_json: builtins.str
+    """A JSON Web Key Set, as `/.well-known/jwks.json` on the HTTP port gives it."""
+    def __init__(
+        self,
+        *,
+        jwks_json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jwks_json", b"jwks_json"]) -> None: ...
+
+global___GetSigningKeysResponse = GetSigningKeysResponse
 
 @typing.final
 class ReadResultRequest(google.protobuf.message.Message):

@@ -62,6 +62,26 @@ class ReachServiceStub(object):
                 request_serializer=reach__client_dot_v1_dot_reach__pb2.InvokeRequest.SerializeToString,
                 response_deserializer=reach__client_dot_v1_dot_reach__pb2.InvokeResponse.FromString,
                 _registered_method=True)
+        self.GetCall = channel.unary_unary(
+                '/reach.v1.ReachService/GetCall',
+                request_serializer=reach__client_dot_v1_dot_reach__pb2.GetCallRequest.SerializeToString,
+                response_deserializer=reach__client_dot_v1_dot_reach__pb2.GetCallResponse.FromString,
+                _registered_method=True)
+        self.WatchCall = channel.unary_stream(
+                '/reach.v1.ReachService/WatchCall',
+                request_serializer=reach__client_dot_v1_dot_reach__pb2.WatchCallRequest.SerializeToString,
+                response_deserializer=reach__client_dot_v1_dot_reach__pb2.WatchCallResponse.FromString,
+                _registered_method=True)
+        self.CancelCall = channel.unary_unary(
+                '/reach.v1.ReachService/CancelCall',
+                request_serializer=reach__client_dot_v1_dot_reach__pb2.CancelCallRequest.SerializeToString,
+                response_deserializer=reach__client_dot_v1_dot_reach__pb2.CancelCallResponse.FromString,
+                _registered_method=True)
+        self.GetSigningKeys = channel.unary_unary(
+                '/reach.v1.ReachService/GetSigningKeys',
+                request_serializer=reach__client_dot_v1_dot_reach__pb2.GetSigningKeysRequest.SerializeToString,
+                response_deserializer=reach__client_dot_v1_dot_reach__pb2.GetSigningKeysResponse.FromString,
+                _registered_method=True)
         self.Heartbeat = channel.stream_stream(
                 '/reach.v1.ReachService/Heartbeat',
                 request_serializer=reach__client_dot_v1_dot_reach__pb2.HeartbeatRequest.SerializeToString,
@@ -117,6 +137,35 @@ class ReachServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetCall(self, request, context):
+        """The next three are for a durable call: one that has sent `accepted`. It goes on without its caller,
+        and any session of the same agent and user can follow it, until a day after its end.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchCall(self, request, context):
+        """Sends the events after a sequence number, and ends as Invoke does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelCall(self, request, context):
+        """Stops it, at the provider too where that has a way. The answer says whether this came in time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSigningKeys(self, request, context):
+        """The public keys that verify call tokens. It needs no credential.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Heartbeat(self, request_iterator, context):
         """A provider may hold several streams; its latest beat counts. A closed stream changes nothing.
         Each beat gets one response.
@@ -159,6 +208,26 @@ def add_ReachServiceServicer_to_server(servicer, server):
                     servicer.Invoke,
                     request_deserializer=reach__client_dot_v1_dot_reach__pb2.InvokeRequest.FromString,
                     response_serializer=reach__client_dot_v1_dot_reach__pb2.InvokeResponse.SerializeToString,
+            ),
+            'GetCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCall,
+                    request_deserializer=reach__client_dot_v1_dot_reach__pb2.GetCallRequest.FromString,
+                    response_serializer=reach__client_dot_v1_dot_reach__pb2.GetCallResponse.SerializeToString,
+            ),
+            'WatchCall': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchCall,
+                    request_deserializer=reach__client_dot_v1_dot_reach__pb2.WatchCallRequest.FromString,
+                    response_serializer=reach__client_dot_v1_dot_reach__pb2.WatchCallResponse.SerializeToString,
+            ),
+            'CancelCall': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelCall,
+                    request_deserializer=reach__client_dot_v1_dot_reach__pb2.CancelCallRequest.FromString,
+                    response_serializer=reach__client_dot_v1_dot_reach__pb2.CancelCallResponse.SerializeToString,
+            ),
+            'GetSigningKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSigningKeys,
+                    request_deserializer=reach__client_dot_v1_dot_reach__pb2.GetSigningKeysRequest.FromString,
+                    response_serializer=reach__client_dot_v1_dot_reach__pb2.GetSigningKeysResponse.SerializeToString,
             ),
             'Heartbeat': grpc.stream_stream_rpc_method_handler(
                     servicer.Heartbeat,
@@ -309,6 +378,114 @@ class ReachService(object):
             '/reach.v1.ReachService/Invoke',
             reach__client_dot_v1_dot_reach__pb2.InvokeRequest.SerializeToString,
             reach__client_dot_v1_dot_reach__pb2.InvokeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/reach.v1.ReachService/GetCall',
+            reach__client_dot_v1_dot_reach__pb2.GetCallRequest.SerializeToString,
+            reach__client_dot_v1_dot_reach__pb2.GetCallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/reach.v1.ReachService/WatchCall',
+            reach__client_dot_v1_dot_reach__pb2.WatchCallRequest.SerializeToString,
+            reach__client_dot_v1_dot_reach__pb2.WatchCallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelCall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/reach.v1.ReachService/CancelCall',
+            reach__client_dot_v1_dot_reach__pb2.CancelCallRequest.SerializeToString,
+            reach__client_dot_v1_dot_reach__pb2.CancelCallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSigningKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/reach.v1.ReachService/GetSigningKeys',
+            reach__client_dot_v1_dot_reach__pb2.GetSigningKeysRequest.SerializeToString,
+            reach__client_dot_v1_dot_reach__pb2.GetSigningKeysResponse.FromString,
             options,
             channel_credentials,
             insecure,

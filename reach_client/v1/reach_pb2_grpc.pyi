@@ -58,6 +58,32 @@ class ReachServiceStub:
     client ignores those it doesn't know. A unary call that nothing holds sends only the result.
     """
 
+    GetCall: grpc.UnaryUnaryMultiCallable[
+        reach_client.v1.reach_pb2.GetCallRequest,
+        reach_client.v1.reach_pb2.GetCallResponse,
+    ]
+    """The next three are for a durable call: one that has sent `accepted`. It goes on without its caller,
+    and any session of the same agent and user can follow it, until a day after its end.
+    """
+
+    WatchCall: grpc.UnaryStreamMultiCallable[
+        reach_client.v1.reach_pb2.WatchCallRequest,
+        reach_client.v1.reach_pb2.WatchCallResponse,
+    ]
+    """Sends the events after a sequence number, and ends as Invoke does."""
+
+    CancelCall: grpc.UnaryUnaryMultiCallable[
+        reach_client.v1.reach_pb2.CancelCallRequest,
+        reach_client.v1.reach_pb2.CancelCallResponse,
+    ]
+    """Stops it, at the provider too where that has a way. The answer says whether this came in time."""
+
+    GetSigningKeys: grpc.UnaryUnaryMultiCallable[
+        reach_client.v1.reach_pb2.GetSigningKeysRequest,
+        reach_client.v1.reach_pb2.GetSigningKeysResponse,
+    ]
+    """The public keys that verify call tokens. It needs no credential."""
+
     Heartbeat: grpc.StreamStreamMultiCallable[
         reach_client.v1.reach_pb2.HeartbeatRequest,
         reach_client.v1.reach_pb2.HeartbeatResponse,
@@ -111,6 +137,32 @@ class ReachServiceAsyncStub:
     """Ends with one `result`, or with a gRPC status. Any call may send other events first, and a
     client ignores those it doesn't know. A unary call that nothing holds sends only the result.
     """
+
+    GetCall: grpc.aio.UnaryUnaryMultiCallable[
+        reach_client.v1.reach_pb2.GetCallRequest,
+        reach_client.v1.reach_pb2.GetCallResponse,
+    ]
+    """The next three are for a durable call: one that has sent `accepted`. It goes on without its caller,
+    and any session of the same agent and user can follow it, until a day after its end.
+    """
+
+    WatchCall: grpc.aio.UnaryStreamMultiCallable[
+        reach_client.v1.reach_pb2.WatchCallRequest,
+        reach_client.v1.reach_pb2.WatchCallResponse,
+    ]
+    """Sends the events after a sequence number, and ends as Invoke does."""
+
+    CancelCall: grpc.aio.UnaryUnaryMultiCallable[
+        reach_client.v1.reach_pb2.CancelCallRequest,
+        reach_client.v1.reach_pb2.CancelCallResponse,
+    ]
+    """Stops it, at the provider too where that has a way. The answer says whether this came in time."""
+
+    GetSigningKeys: grpc.aio.UnaryUnaryMultiCallable[
+        reach_client.v1.reach_pb2.GetSigningKeysRequest,
+        reach_client.v1.reach_pb2.GetSigningKeysResponse,
+    ]
+    """The public keys that verify call tokens. It needs no credential."""
 
     Heartbeat: grpc.aio.StreamStreamMultiCallable[
         reach_client.v1.reach_pb2.HeartbeatRequest,
@@ -175,6 +227,40 @@ class ReachServiceServicer(metaclass=abc.ABCMeta):
         """Ends with one `result`, or with a gRPC status. Any call may send other events first, and a
         client ignores those it doesn't know. A unary call that nothing holds sends only the result.
         """
+
+    @abc.abstractmethod
+    def GetCall(
+        self,
+        request: reach_client.v1.reach_pb2.GetCallRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[reach_client.v1.reach_pb2.GetCallResponse, collections.abc.Awaitable[reach_client.v1.reach_pb2.GetCallResponse]]:
+        """The next three are for a durable call: one that has sent `accepted`. It goes on without its caller,
+        and any session of the same agent and user can follow it, until a day after its end.
+        """
+
+    @abc.abstractmethod
+    def WatchCall(
+        self,
+        request: reach_client.v1.reach_pb2.WatchCallRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[reach_client.v1.reach_pb2.WatchCallResponse], collections.abc.AsyncIterator[reach_client.v1.reach_pb2.WatchCallResponse]]:
+        """Sends the events after a sequence number, and ends as Invoke does."""
+
+    @abc.abstractmethod
+    def CancelCall(
+        self,
+        request: reach_client.v1.reach_pb2.CancelCallRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[reach_client.v1.reach_pb2.CancelCallResponse, collections.abc.Awaitable[reach_client.v1.reach_pb2.CancelCallResponse]]:
+        """Stops it, at the provider too where that has a way. The answer says whether this came in time."""
+
+    @abc.abstractmethod
+    def GetSigningKeys(
+        self,
+        request: reach_client.v1.reach_pb2.GetSigningKeysRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[reach_client.v1.reach_pb2.GetSigningKeysResponse, collections.abc.Awaitable[reach_client.v1.reach_pb2.GetSigningKeysResponse]]:
+        """The public keys that verify call tokens. It needs no credential."""
 
     @abc.abstractmethod
     def Heartbeat(

@@ -19,6 +19,7 @@ class Agent(Settings):
     idle_timeout: Duration = 2 * 3600
     budget: BudgetSettings = BudgetSettings()
     require_keys: bool = False
+    webhooks: tuple[Annotated[Text, name_of("webhook")], ...] = ()
 
     @cached_property
     def key_id(self) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import structs
 from pydantic import Field
 
-from reach_server.model.budget import Budget
+from reach_server.model.budget import UNLIMITED, Account, Budget
 from reach_server.model.clock import Clock
 from reach_server.model.errors import ReachError, Reason
 from reach_server.model.settings import Duration, Settings
@@ -39,23 +39,37 @@ def counter_keys(session_id: str, budget: Budget) -> dict[str, str]:
 
 
 class Meter:
-    """Charges one call, with whatever the gateway calls on its behalf, to its session."""
+    """Charges one call, with whatever the gateway calls on its behalf, to its session and those above it."""
 
-    def __init__(
-        self, store: Store, clock: Clock, session_id: str, budget: Budget, start_time: float, ttl: float
-    ) -> None:
+    def __init__(self, store: Store, clock: Clock, accounts: tuple[Account, ...]) -> None:
+        self._tabs = [_Tab(store, clock, account) for account in accounts]
+
+    async def admit(self) -> None:
+        for tab in self._tabs:
+            await tab.admit()
+
+    async def spend(self, provider_time: float, result_tokens: int = 0) -> Budget:
+        """Returns what is left. Never fails: the call has run by now."""
+        left = UNLIMITED
+        for tab in self._tabs:
+            left = left.lowered_to(await tab.spend(provider_time, result_tokens))
+        return left
+
+
+class _Tab:
+    def __init__(self, store: Store, clock: Clock, account: Account) -> None:
         self._store = store
         self._clock = clock
-        self._budget = budget
-        self._limits = budget.limits()
-        self._keys = counter_keys(session_id, budget) if self._limits else {}
-        self._start_time = start_time
-        self._ttl = ttl
+        self._budget = account.budget
+        self._limits = account.budget.limits()
+        self._keys = counter_keys(account.session_id, account.budget)
+        self._start_time = account.start_time
+        self._ttl = account.ttl
         self._admitted = False
         self._counts: dict[str, float] = {}
 
     async def admit(self) -> None:
-        if self._admitted or not self._limits:
+        if self._admitted:
             return
         if self._clock() - self._start_time >= self._limits.get("wall_time", float("inf")):
             raise await self._exhausted()
@@ -70,10 +84,7 @@ class Meter:
             raise await self._exhausted() from None
         self._admitted = True
 
-    async def spend(self, provider_time: float, result_tokens: int = 0) -> Budget:
-        """Returns what is left. Never fails: the call has run by now."""
-        if not self._limits:
-            return self._budget
+    async def spend(self, provider_time: float, result_tokens: int) -> Budget:
         amounts = {"calls": 0, "provider_time": provider_time, "result_tokens": result_tokens}
         with suppress(ReachError):
             await self._add(

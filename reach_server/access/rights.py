@@ -24,41 +24,54 @@ class _Held:
 
 
 class Rights:
-    """Grants add up: any one of them allows a call, and any one that shows a field shows it."""
+    """Grants add up: any one of them allows a call, and any one that shows a field shows it.
 
-    def __init__(self, held: list[_Held]) -> None:
+    Those of a chain do not: a child session has only what the caller `above` it has too.
+    """
+
+    def __init__(self, held: list[_Held], above: "Rights | None" = None) -> None:
         self._held = held
+        self.above = above
         self._conditional = any(one.grant.when for one in held)
-        self.groups = frozenset(group for one in held for group in one.groups)
-        unchecked = frozenset(group for one in held if not one.grant.check for group in one.groups)
-        self.has_checks = any(one.grant.check for one in held)
-        self.checks = [
-            (one.grant.check, group)
-            for one in held
-            if one.grant.check
-            for group in sorted(one.groups - unchecked)
-        ]
-        """What must be asked first, and in which group: an answer from `test` says nothing about `prod`."""
+        own = frozenset(group for one in held for group in one.groups)
+        self.groups: frozenset[str] = own & above.groups if above else own
+        self.has_checks: bool = any(one.grant.check for one in held) or bool(above and above.has_checks)
+        self.has_approvals: bool = any(one.grant.approval for one in held) or bool(
+            above and above.has_approvals
+        )
+
+    def under(self, above: "Rights") -> "Rights":
+        return Rights(self._held, above)
 
     def within(self, groups: set[str]) -> "Rights":
         narrowed = (_Held(one.role, one.index, one.grant, one.groups & groups) for one in self._held)
-        return Rights([one for one in narrowed if one.groups])
+        return Rights([one for one in narrowed if one.groups], self.above and self.above.within(groups))
 
     def given(self, caller: Caller, arguments: Json) -> "Rights":
         """The grants whose conditions hold for these arguments."""
-        if not self._conditional:
+        if not self._conditional and not self.above:
             return self
         held = [
             one for one in self._held if not one.grant.when or one.grant.when.holds(caller, args=arguments)
         ]
-        if not held:
-            rules = " or ".join(
-                dict.fromkeys(f"`{one.grant.when.source}`" for one in self._held if one.grant.when)
+        left = Rights(held, self.above and self.above.given(caller_above(caller), arguments))
+        if not left.groups:
+            rules = dict.fromkeys(f"`{one.grant.when.source}`" for one in self._held if one.grant.when)
+            message = (
+                f"This is allowed only when {' or '.join(rules) or 'every caller in the chain allows it'}."
             )
-            raise ReachError(
-                Reason.PERMISSION_DENIED, f"Nothing was sent. This is allowed only when {rules}."
-            )
-        return Rights(held)
+            raise ReachError(Reason.PERMISSION_DENIED, f"Nothing was sent. {message}")
+        return left
+
+    def checks(self) -> list[tuple[Check, str]]:
+        """What must be asked first, and in which group: an answer from `test` says nothing about `prod`."""
+        unchecked = frozenset(group for one in self._held if not one.grant.check for group in one.groups)
+        return [
+            (one.grant.check, group)
+            for one in self._held
+            if one.grant.check
+            for group in sorted((one.groups & self.groups) - unchecked)
+        ]
 
     def after(self, passed: list[tuple[Check, str]]) -> "Rights":
         """The grants that need no check, and the others in the groups where theirs passed."""
@@ -68,33 +81,48 @@ class Rights:
             else one
             for one in self._held
         ]
-        return Rights([one for one in held if one.groups])
+        return Rights([one for one in held if one.groups], self.above)
+
+    def desks(self, caller: Caller, arguments: Json) -> list[str]:
+        """Who must approve. Every grant's rule counts, so that a broad grant does not undo a narrow one's."""
+        rules = (one.grant.approval for one in self._held)
+        own = [rule.desk for rule in rules if rule and rule.applies(caller, arguments)]
+        return own + (self.above.desks(caller_above(caller), arguments) if self.above else [])
 
     def strictest(self) -> "Rights":
         """For an answer to other arguments than the reader's, so that no condition can say what is shown."""
         hide = tuple(field for one in self._held for field in one.grant.hide)
-        return Rights([replace(one, grant=one.grant.model_copy(update={"hide": hide})) for one in self._held])
+        held = [replace(one, grant=one.grant.model_copy(update={"hide": hide})) for one in self._held]
+        return Rights(held, self.above and self.above.strictest())
 
     def hidden_by_any(self) -> Fields:
         """For an answer that came by another road, where it is not known which grant should speak."""
-        return fields.under("output", (field for one in self._held for field in one.grant.hide))
+        own = fields.under("output", (field for one in self._held for field in one.grant.hide))
+        return own | self.above.hidden_by_any() if self.above else own
 
     def hidden(self, group: str | None = None) -> Fields:
         """The output fields hidden in an answer from this group, or from every group."""
         hides = [one.grant.hide for one in self._held if group is None or group in one.groups]
-        if not all(hides):
-            return frozenset()
-        return reduce(fields.common, (fields.under("output", hide) for hide in hides))
+        own: Fields = frozenset()
+        if all(hides):
+            own = reduce(fields.common, (fields.under("output", hide) for hide in hides))
+        return own | self.above.hidden(group) if self.above else own
 
     def rate_limits(self, caller: Caller) -> list[Take]:
         """Every grant's limit counts, so that a broad grant does not undo a narrow one's."""
-        takes = []
+        takes = self.above.rate_limits(caller_above(caller)) if self.above else []
         for one in self._held:
             if one.grant.rate_limit:
                 user = caller.user_id if one.grant.rate_limit_per == "user" else ""
                 key = key_of("rate", one.role, one.index, caller.agent_id, user)
-                takes.append(Take(key, one.grant.rate_limit))
+                if all(take.key != key for take in takes):
+                    takes.append(Take(key, one.grant.rate_limit))
         return takes
+
+
+def caller_above(caller: Caller) -> Caller:
+    assert caller.parent
+    return caller.parent.caller
 
 
 class Policy:
@@ -109,6 +137,18 @@ class Policy:
 
     def rights(self, caller: Caller, capability: str) -> Rights | None:
         """`None` if the capability is absent or hidden."""
+        own, link = self.own_rights(caller, capability), caller.parent
+        if not own or not link:
+            return own
+        above = (
+            self.rights(link.caller, capability)
+            if link.require is None or capability in link.require
+            else None
+        )
+        return own.under(above) if above and above.groups & own.groups else None
+
+    def own_rights(self, caller: Caller, capability: str) -> Rights | None:
+        """Without regard to the chain."""
         if capability not in self._groups or (caller.patterns and not matches(capability, caller.patterns)):
             return None
         return self._cached(caller.agent_id, caller.roles, capability)

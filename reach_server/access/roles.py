@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from reach_server.expressions.cel import CheckConditionSetting, ConditionSetting
 from reach_server.expressions.fields import OutputField
 from reach_server.expressions.lookup import Lookup
-from reach_server.model.settings import LowerCase, RateLimit, Settings, Text
+from reach_server.model.call import Caller
+from reach_server.model.settings import LowerCase, RateLimit, Settings, Text, name_of
+from reach_server.model.values import Json
 
 Patterns = Annotated[tuple[Text, ...], Field(min_length=1)]
 
@@ -24,10 +26,29 @@ class Check(Lookup):
     when: CheckConditionSetting
 
 
+class ApprovalRule(Settings):
+    when: ConditionSetting | None = None
+    desk: Annotated[Text, name_of("human provider")] = ""
+
+    def applies(self, caller: Caller, arguments: Json) -> bool:
+        """A condition that cannot be evaluated is a case for a person."""
+        return not self.when or self.when.evaluate(caller, args=arguments) is not False
+
+
+def _approval(value: Any) -> Any:
+    if value is None:
+        raise ValueError("expected `always`, or a condition such as args.cents > 10000")
+    return value if isinstance(value, dict) else {} if str(value).lower() == "always" else {"when": value}
+
+
+ApprovalSetting = Annotated[ApprovalRule | None, BeforeValidator(_approval)]
+
+
 class Grant(Rule):
     groups: Patterns = ("default",)
     when: ConditionSetting | None = None
     check: Check | None = None
+    approval: ApprovalSetting = None
     rate_limit: RateLimit | None = None
     rate_limit_per: Annotated[Literal["agent", "user"], LowerCase] = "agent"
     hide: tuple[OutputField, ...] = ()

@@ -5,14 +5,16 @@ import hmac
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from math import inf
 
 import msgspec
 from msgspec import Struct, structs
 
 from reach_server.access.agents import Agent, identify
 from reach_server.access.budgets import Meter, counter_keys
-from reach_server.model.budget import UNLIMITED, Budget
-from reach_server.model.call import Caller
+from reach_server.access.delegation import Delegations, Inheritance
+from reach_server.model.budget import UNLIMITED, Account, Budget
+from reach_server.model.call import Caller, Link
 from reach_server.model.clock import Clock
 from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
 from reach_server.model.limits import MAX_NAME_LENGTH, MAX_PATTERNS
@@ -31,6 +33,14 @@ class Session(Struct, frozen=True):
     touch_time: float
     start_time: float
     budget: Budget
+    inherited: Inheritance | None = None
+
+    def accounts(self, agent: Agent) -> tuple[Account, ...]:
+        """The budgets that its calls are charged to."""
+        above = self.inherited.accounts if self.inherited else ()
+        if self.budget == UNLIMITED:
+            return above
+        return Account(self.caller.session_id, self.budget, self.start_time, _ttl(agent)), *above
 
 
 class Terms(Struct, frozen=True):
@@ -41,6 +51,7 @@ class Terms(Struct, frozen=True):
     roles: Sequence[str] = ()
     patterns: Sequence[str] = ()
     budget: Budget = UNLIMITED
+    call_token: str = ""
 
 
 _encode = msgspec.json.Encoder().encode
@@ -48,8 +59,9 @@ _decode = msgspec.json.Decoder(Session).decode
 
 
 class Sessions:
-    def __init__(self, store: Store, clock: Clock) -> None:
+    def __init__(self, store: Store, delegations: Delegations, clock: Clock) -> None:
         self._store = store
+        self._delegations = delegations
         self._clock = clock
 
     async def open(self, agents: Mapping[str, Agent], key: str, terms: Terms) -> tuple[Session, str]:
@@ -58,9 +70,13 @@ class Sessions:
         _check(terms, agent)
         roles = tuple(sorted(set(terms.roles or agent.roles)))
         caller = Caller(secrets.token_hex(12), agent_id, terms.user_id, roles, tuple(terms.patterns))
+        inherited = await self._delegations.redeem(terms.call_token, agent_id) if terms.call_token else None
+        caller = _as_child(caller, inherited.parent) if inherited else caller
         token, now = _new_token(caller), self._clock()
         budget = agent.budget.budget().lowered_to(terms.budget)
-        session = Session(caller, agent.key_id, _hash(token), now + agent.token_ttl, now, now, budget)
+        session = Session(
+            caller, agent.key_id, _hash(token), now + agent.token_ttl, now, now, budget, inherited
+        )
         await self._save(session, agent, expect=None)
         return session, token
 
@@ -89,9 +105,8 @@ class Sessions:
         keys = _key(session.caller.session_id), *_counters(session)
         await self._store.commit(*(Put(key, None) for key in keys))
 
-    def meter(self, session: Session, agent: Agent) -> Meter:
-        session_id = session.caller.session_id
-        return Meter(self._store, self._clock, session_id, session.budget, session.start_time, _ttl(agent))
+    def meter(self, accounts: tuple[Account, ...]) -> Meter:
+        return Meter(self._store, self._clock, accounts)
 
     async def _load(self, agents: Mapping[str, Agent], token: str) -> tuple[Session, bytes]:
         if not (match := _TOKEN.fullmatch(token)):
@@ -106,6 +121,8 @@ class Sessions:
         agent = agents.get(session.caller.agent_id)
         if agent is None or agent.key_id != session.key_id:
             raise ReachError(Reason.UNAUTHENTICATED, "The key that opened this session was revoked.")
+        if session.inherited and self._clock() >= (session.inherited.deadline or inf):
+            raise ReachError(Reason.SESSION_EXPIRED, "The call that this session serves is out of time.")
         return session, stored
 
     async def _save(self, session: Session, agent: Agent, expect: bytes | None) -> bool:
@@ -117,6 +134,14 @@ class Sessions:
         except Refused:
             return False
         return True
+
+
+def _as_child(caller: Caller, parent: Link) -> Caller:
+    if caller.user_id not in ("", parent.caller.user_id):
+        raise ReachError(
+            Reason.PERMISSION_DENIED, "A child session acts for the user of the call that it serves."
+        )
+    return structs.replace(caller, user_id=parent.caller.user_id, parent=parent)
 
 
 def _check(terms: Terms, agent: Agent) -> None:

@@ -5,14 +5,58 @@ truthful delivery. The pipeline owns the overall timeout, and cancels the attemp
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection
-from typing import Any, ClassVar
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
 
+from reach_server.model.call import Mode
 from reach_server.model.clock import Clock
+from reach_server.model.events import Progress
 from reach_server.model.settings import Settings
 from reach_server.model.values import Json
+
+CALLBACK_URL = "callback_url"
+"""The argument that the gateway sets for a task whose result comes by callback."""
+
+
+class Reply(Struct, frozen=True):
+    value: Json
+    xml: bool = False
+    """The value is all text, and takes its types from the output schema."""
+    selected: bool = False
+    unmapped: str = ""
+    """Why the provider's answer, a success, could not be turned into an output."""
+
+
+class Acknowledgement(Struct, frozen=True):
+    task_id: Json
+
+
+class Asked(Struct, frozen=True):
+    """The answer will come from a person."""
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    """What a provider says of a task: one of these."""
+
+    reply: Reply | None = None
+    failure: str | None = None
+    progress: Progress | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.reply is not None or self.failure is not None
+
+
+class Listener(Protocol):
+    """Where a stream goes."""
+
+    def heard(self) -> None:
+        """The provider has sent something, if only a keep-alive."""
+
+    async def take(self, chunk: Reply) -> None:
+        """Returns when there is room for the next."""
 
 
 class Dispatch(Struct):
@@ -25,6 +69,14 @@ class Dispatch(Struct):
     """The same for every attempt of one write. It goes to a provider that drops repeats."""
     on_send: Callable[[], None] = lambda: None
     sent: bool = False
+    call_token: str = ""
+    callback_url: str = ""
+    listener: Listener | None = None
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        """What it carries that the provider must not quote back to the agent."""
+        return tuple(filter(None, (self.call_token, self.callback_url.rpartition("/")[2])))
 
     def mark_sent(self) -> None:
         """The adapter calls this just before a byte can leave. It raises if the attempt must not go."""
@@ -32,16 +84,29 @@ class Dispatch(Struct):
         self.sent = True
 
 
-class Reply(Struct, frozen=True):
-    value: Json
-    xml: bool = False
-    """The value is all text, and takes its types from the output schema."""
-    selected: bool = False
-    unmapped: str = ""
-    """Why the provider's answer, a success, could not be turned into an output."""
+Route = Callable[[Dispatch], Awaitable[Reply | Acknowledgement | Asked]]
+"""Sends one attempt. That of a stream returns when the stream has ended."""
 
 
-Route = Callable[[Dispatch], Awaitable[Reply]]
+class TaskRoute(ABC):
+    """The route of a task, which can also follow it."""
+
+    polls: bool
+    calls_back: bool
+
+    @abstractmethod
+    async def __call__(self, dispatch: Dispatch) -> Acknowledgement: ...
+
+    @abstractmethod
+    async def poll(self, task_id: Json, dispatch: Dispatch) -> Report: ...
+
+    @abstractmethod
+    async def cancel(self, task_id: Json, dispatch: Dispatch) -> bool:
+        """False if the provider has no way."""
+
+    @abstractmethod
+    def read_callback(self, content_type: str, body: bytes, signature: str) -> Report:
+        """`signature` is from its URL, and must not reach the agent."""
 
 
 class Adapter(ABC):
@@ -49,14 +114,19 @@ class Adapter(ABC):
 
     provider_settings: ClassVar[type[Settings]]
     node_settings: ClassVar[type[Settings]]
+    modes: ClassVar[frozenset[Mode]]
     drops_repeats = False
     """The provider runs a write once, however many attempts carry its `write_id`."""
 
     @abstractmethod
     def __init__(self, settings: Any, clock: Clock) -> None: ...
 
+    def misfits(self, settings: Any, mode: Mode) -> Iterator[tuple[str, str]]:
+        """The keys of a node that make no sense in this mode, each with the reason."""
+        return iter(())
+
     @abstractmethod
-    def route(self, settings: Any, declared: Collection[str]) -> Route:
+    def route(self, settings: Any, declared: Collection[str], mode: Mode) -> Route:
         """Compiles one node. `declared` names the arguments that its capability declares or binds."""
 
     @abstractmethod

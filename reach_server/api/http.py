@@ -1,21 +1,45 @@
-"""The HTTP port: `/healthz`, for balancers that cannot ask over gRPC."""
+"""The HTTP port: `/healthz`, the keys that verify call tokens, and the callbacks of tasks."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from reach_server.config.settings import Listener
+from reach_server.model.errors import ReachError, Reason, internal_error
+from reach_server.model.limits import MAX_REPLY_BYTES
+from reach_server.operations.tasks import Tasks
+from reach_server.pipeline.gateway import Gateway
+from reach_server.pipeline.issuer import CallbackAddress
+
+_STATUS = {Reason.UNKNOWN_CALL: 404, Reason.STORE_UNAVAILABLE: 503, Reason.INTERNAL: 500}
 
 
 @asynccontextmanager
-async def serving_http(listener: Listener, draining: asyncio.Event) -> AsyncIterator[None]:
+async def serving_http(
+    listener: Listener, gateway: Gateway, tasks: Tasks, draining: asyncio.Event
+) -> AsyncIterator[None]:
     async def health(request: web.Request) -> web.Response:
         return web.Response(status=503, text="draining\n") if draining.is_set() else web.Response(text="ok\n")
 
-    application = web.Application()
+    async def keys(request: web.Request) -> web.Response:
+        return web.json_response(await gateway.signing_keys())
+
+    async def callback(request: web.Request) -> web.Response:
+        await tasks.take_callback(
+            CallbackAddress(**request.match_info), request.headers.get("Content-Type", ""), request.read
+        )
+        return web.Response(status=204)
+
+    application = web.Application(middlewares=[_errors_as_status], client_max_size=MAX_REPLY_BYTES)
     application.router.add_get("/healthz", health)
+    application.router.add_get("/.well-known/jwks.json", keys)
+    for method in ("POST", "PUT"):
+        application.router.add_route(
+            method, "/callbacks/{capability}/{provider}/{call_id}/{signature}", callback
+        )
     runner = web.AppRunner(application, access_log=None)
     await runner.setup()
     try:
@@ -26,3 +50,14 @@ async def serving_http(listener: Listener, draining: asyncio.Event) -> AsyncIter
         yield
     finally:
         await runner.cleanup()
+
+
+@web.middleware
+async def _errors_as_status(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (web.HTTPException, ConnectionError):
+        raise
+    except Exception as failure:
+        error = failure if isinstance(failure, ReachError) else internal_error(failure)
+        return web.Response(status=_STATUS.get(error.reason, 400), text=f"{error.message}\n")

@@ -2,11 +2,20 @@
 
 import click
 
-from reach_server.cli import agent, ledger, project, serve
+from reach_server.cli import agent, ledger, project, serve, tickets
 
 
 @click.group(
-    commands=[project.init, project.check, serve.serve, agent.discover, agent.call, ledger.ledger, serve.demo]
+    commands=[
+        project.init,
+        project.check,
+        serve.serve,
+        agent.discover,
+        agent.call,
+        ledger.ledger,
+        tickets.tickets,
+        serve.demo,
+    ]
 )
 @click.version_option(package_name="reach-gateway")
 def main() -> None:

@@ -13,7 +13,7 @@ import click
 from reach_server.cli.options import address_option, config_option, connection, echo_json, fail, json_option
 
 if TYPE_CHECKING:
-    from reach_client import Session
+    from reach_client import Event, Session
 
 
 def _in_session(command: Callable[..., None]) -> Callable[..., None]:
@@ -70,12 +70,30 @@ def call(session: "Session", capability: str, arguments: str, idempotency_key: s
         text = sys.stdin.buffer.read() if arguments == "-" else os.fsencode(arguments)
         # The notice below says it already.
         with warnings.catch_warnings(action="ignore", category=ReplayWarning):
-            result = session.invoke(capability, text.decode(), idempotency_key=idempotency_key)
+            started = session.start(capability, text.decode(), idempotency_key=idempotency_key)
+            chunks = sum(_echo_event(event, started.id) for event in started.events())
+            result = started.result()
     except UnicodeError:
         raise click.ClickException("the arguments are not UTF-8 text") from None
     output = msgspec.Raw(result.output_json)
     if as_json:
-        return echo_json({"output": output, **{k: v for k, v in vars(result).items() if k != "output_json"}})
+        fields = {
+            name: value for name, value in vars(result).items() if name not in ("output_json", "chunks")
+        }
+        return echo_json({"output": output, **fields})
     for notice in result.notices:
         click.echo(" ".join(filter(None, (f"{notice.kind}:", notice.path, notice.message))), err=True)
-    return echo_json(output)
+    return None if chunks else echo_json(output)
+
+
+def _echo_event(event: "Event", call_id: str) -> bool:
+    """True for a chunk, which is output. The rest is news for whoever waits."""
+    if event.kind == "chunk":
+        click.echo(event.data_json)
+    elif event.kind == "accepted":
+        until = f" until {event.resume_time:%Y-%m-%d %H:%M} UTC" if event.resume_time else ""
+        click.echo(f"call {call_id}: {event.state.replace('_', ' ')}{until}", err=True)
+    elif event.fraction is not None or event.message:
+        share = "" if event.fraction is None else f" {event.fraction:.0%}"
+        click.echo(f"progress:{share} {event.message}".rstrip(), err=True)
+    return event.kind == "chunk"

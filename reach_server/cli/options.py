@@ -62,7 +62,7 @@ def connection(
 
 def fail(error: "ReachError", as_json: bool) -> NoReturn:
     if as_json:
-        echo_json({"error": {"message": str(error), **vars(error)}})
+        echo_json({"error": {"message": str(error), **{k: v for k, v in vars(error).items() if k[0] != "_"}}})
     else:
         click.echo(f"{error.reason or 'Error'}: {error}\nadvice: {error.advice}", err=True)
     raise SystemExit(1)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from reach_server.adapters.interface import CALLBACK_URL
 from reach_server.config.mistakes import Report
 from reach_server.config.providers import CompiledProvider
 from reach_server.config.settings import CapabilitySettings, NodeSettings
@@ -10,6 +11,7 @@ from reach_server.contracts.input import InputContract
 from reach_server.contracts.output import OutputContract
 from reach_server.contracts.schema import schema_mistakes
 from reach_server.contracts.short_form import expand
+from reach_server.model.call import Mode
 from reach_server.model.settings import Scope
 from reach_server.model.values import Json, Path
 from reach_server.pipeline.snapshot import Capability, Node
@@ -34,6 +36,8 @@ class CapabilityCompiler:
         for at, message in settings.misfits() if settings else ():
             self.report.add((*path, *at), message)
         bound = list(data["bind"]) if isinstance(data.get("bind"), dict) else []
+        if _has_a_callback(data):
+            bound.append(CALLBACK_URL)
         contract = self._input_contract(self._schema(data, "input", path), bound, path)
         output_schema = self._schema(data, "output", path)
         declared = {*bound, *contract.declared} if contract else set()
@@ -42,11 +46,17 @@ class CapabilityCompiler:
             {**self.scope.names, "argument": declared} if contract and contract.declared else self.scope.names
         )
         entries = list(self._node_settings(data.get("nodes"), path, replace(self.scope, names=names)))
-        providers = (self.providers[provider] for provider, _ in entries)
+        providers = (self.providers[provider] for _, provider, _ in entries)
         sound = len(self.report.mistakes) == mistakes_before and all(one and one.adapter for one in providers)
         if not sound or not entries or not settings or not contract:
             return None
-        nodes = tuple(self._node(name, settings, entry, provider, declared) for provider, entry in entries)
+        for at, provider, entry in entries:
+            self._check_mode(settings.mode, provider, entry, at)
+        if len(self.report.mistakes) > mistakes_before:
+            return None
+        nodes = tuple(self._node(name, settings, entry, provider, declared) for _, provider, entry in entries)
+        # A node that stays silent must leave time to try another.
+        first_silence = settings.idle_timeout if settings.mode is Mode.STREAM else 0
         return Capability(
             name=name,
             version=settings.version,
@@ -56,10 +66,17 @@ class CapabilityCompiler:
             output=OutputContract(output_schema, strict=settings.strict),
             bind=settings.bind,
             mask=frozenset(settings.mask),
-            timeout=max(node.timeout for node in nodes),
+            mode=settings.mode,
+            timeout=max(node.timeout for node in nodes) + first_silence,
+            idle_timeout=settings.idle_timeout,
+            deadline=settings.deadline,
+            approval=settings.approval,
+            window=settings.delivery_window,
+            require=settings.require,
+            merges=bool(settings.merge),
             retries=settings.retries,
-            dedupe_on=settings.dedupe_on,
-            dedupe_window=settings.dedupe_window,
+            dedupe_on=settings.merge.on if settings.merge else settings.dedupe_on,
+            dedupe_window=settings.merge.within if settings.merge else settings.dedupe_window,
             verify=settings.verify,
             fallbacks=settings.fallback,
             nodes=nodes,
@@ -85,7 +102,9 @@ class CapabilityCompiler:
             self.report.add((*path, "bind"), "a $ref points into a bound argument. Move its target to $defs")
             return None
 
-    def _node_settings(self, entries: Json, path: Path, scope: Scope) -> Iterator[tuple[str, NodeSettings]]:
+    def _node_settings(
+        self, entries: Json, path: Path, scope: Scope
+    ) -> Iterator[tuple[Path, str, NodeSettings]]:
         served: set[str] = set()
         for index, entry in enumerate(entries if isinstance(entries, list) else []):
             at = *path, "nodes", index
@@ -100,7 +119,15 @@ class CapabilityCompiler:
                     self.report.add((*at, "providers"), f"'{name}' already has a node in this capability")
                 served.add(name)
                 if settings := by_model[model]:
-                    yield name, settings
+                    yield at, name, settings
+
+    def _check_mode(self, mode: Mode, provider: str, entry: NodeSettings, path: Path) -> None:
+        compiled = self.providers[provider]
+        assert compiled and compiled.adapter
+        if mode not in compiled.adapter.modes:
+            self.report.add((*path, "providers"), f"the protocol of '{provider}' has no `mode: {mode}`")
+        for key, message in compiled.adapter.misfits(entry, mode):
+            self.report.add((*path, key), message)
 
     def _check_without_protocol(self, entry: Json, path: Path, scope: Scope) -> None:
         """With no provider to go by, a node is checked as the file's only protocol, or only in part."""
@@ -124,7 +151,7 @@ class CapabilityCompiler:
             id=f"{name}/{provider}",
             provider=provider,
             group=settings.group,
-            send=compiled.adapter.route(entry, declared),
+            send=compiled.adapter.route(entry, declared, capability.mode),
             drops_repeats=compiled.adapter.drops_repeats,
             priority=entry.priority,
             max_concurrency=settings.max_concurrency,
@@ -137,4 +164,12 @@ class CapabilityCompiler:
             timeout=capability.timeout or settings.timeout,
             connect_timeout=capability.connect_timeout or settings.connect_timeout,
             attempt_timeout=capability.attempt_timeout or settings.attempt_timeout,
+            caps_streams="max_concurrency" in settings.model_fields_set,
+            call_token=settings.call_token or bool(settings.agent),
+            agent=settings.agent,
         )
+
+
+def _has_a_callback(data: dict[str, Json]) -> bool:
+    entries = data["nodes"] if isinstance(data.get("nodes"), list) else []
+    return any(isinstance(entry, dict) and "callback" in entry for entry in entries)

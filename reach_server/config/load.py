@@ -1,21 +1,26 @@
 """Reads a configuration file and compiles it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from reach_server.access.agents import Agent, Operator
 from reach_server.access.rights import Policy
 from reach_server.access.roles import Role
+from reach_server.adapters.http.settings import HttpProvider
+from reach_server.adapters.http.webhook import Webhook
 from reach_server.config.capabilities import CapabilityCompiler
 from reach_server.config.document import Document, Unreadable
 from reach_server.config.mistakes import ConfigError, Mistake, Model, Report
-from reach_server.config.providers import compile_provider
+from reach_server.config.providers import compile_provider, protocol_of
 from reach_server.config.references import References, check_buckets, check_operator_keys
 from reach_server.config.settings import FileSettings, ServerSettings
 from reach_server.config.slips import warn_of_slips
+from reach_server.config.waits import check_callbacks, check_cycles, report_tickets_without_operators
 from reach_server.model.clock import Clock, system_clock
 from reach_server.model.settings import Scope
-from reach_server.pipeline.snapshot import Provider, Snapshot
+from reach_server.model.values import Json
+from reach_server.pipeline.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,7 @@ def load(file: Path, *, read_secrets: bool = True, clock: Clock = system_clock) 
         key: value if isinstance(value := top.get(key), dict) else {} for key in FileSettings.model_fields
     }
     folder = file.absolute().parent
-    names = {"role": "roles", "provider": "providers", "capability": "capabilities"}
-    scope = Scope(folder, read_secrets, {kind: section[key] for kind, key in names.items()})
+    scope = Scope(folder, read_secrets, _names(section))
 
     def each(kind: str, model: type[Model]) -> dict[str, Model]:
         checked = {
@@ -47,6 +51,7 @@ def load(file: Path, *, read_secrets: bool = True, clock: Clock = system_clock) 
     report.validate(FileSettings, document.value, (), scope)
     server = report.validate(ServerSettings, top.get("server"), ("server",), scope)
     agents, operators, roles = each("agents", Agent), each("operators", Operator), each("roles", Role)
+    webhooks = {name: Webhook(settings, clock) for name, settings in each("webhooks", HttpProvider).items()}
     providers = {
         name: compile_provider(name, data, report, scope, clock)
         for name, data in section["providers"].items()
@@ -57,19 +62,28 @@ def load(file: Path, *, read_secrets: bool = True, clock: Clock = system_clock) 
     compiler = CapabilityCompiler(report, scope, providers, server.zone if server else "")
     compiled = [compiler.compile(name, data) for name, data in sorted(section["capabilities"].items())]
     capabilities = {capability.name: capability for capability in compiled if capability}
-    References(report, capabilities).check(roles)
+    served = {name: provider for name, one in providers.items() if one and (provider := one.served(name))}
+    References(report, capabilities, served).check(roles)
+    check_cycles(capabilities, report)
+    if server:
+        check_callbacks(capabilities, server, report)
+    if not section["operators"]:
+        report_tickets_without_operators(capabilities, roles, served, report)
     if report.mistakes or not server:
         raise ConfigError(report.mistakes)
 
     groups = {name: frozenset(node.group for node in one.nodes) for name, one in capabilities.items()}
     warn_of_slips(roles, capabilities, report)
-    served = {
-        name: Provider(name, one.adapter, one.settings.heartbeat, one.settings.health)
-        for name, one in providers.items()
-        if one and one.adapter and one.settings
-    }
-    snapshot = Snapshot(agents, operators, Policy(agents, roles, groups), served, capabilities)
+    snapshot = Snapshot(agents, operators, Policy(agents, roles, groups), served, capabilities, webhooks)
     return Configuration(server, folder / server.state, snapshot, report.warnings)
+
+
+def _names(section: dict[str, dict[str, Json]]) -> dict[str, Collection[str]]:
+    names: dict[str, Collection[str]] = {
+        kind: section[f"{kind}s"] for kind in ("agent", "operator", "role", "provider", "webhook")
+    }
+    people = [name for name, data in section["providers"].items() if protocol_of(data) == "human"]
+    return names | {"capability": section["capabilities"], "human provider": people}
 
 
 def _read(file: Path) -> Document:

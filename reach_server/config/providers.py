@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from reach_server.adapters.human import Desk
 from reach_server.adapters.interface import Adapter
 from reach_server.adapters.protocols import PROTOCOLS
 from reach_server.config.mistakes import Report
@@ -11,6 +12,7 @@ from reach_server.config.settings import NodeSettings, ProviderSettings
 from reach_server.model.clock import Clock
 from reach_server.model.settings import Scope, Settings, suggest
 from reach_server.model.values import Json
+from reach_server.pipeline.snapshot import Provider
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,22 @@ class CompiledProvider:
     settings: ProviderSettings | None
     adapter: Adapter | None
 
+    def served(self, name: str) -> Provider | None:
+        if not (settings := self.settings) or not self.adapter:
+            return None
+        desk = settings if isinstance(settings, Desk) else None
+        return Provider(name, settings.group, self.adapter, desk, settings.heartbeat, settings.health)
+
+
+def protocol_of(data: Json) -> str:
+    return str(data.get("protocol", "http")).lower() if isinstance(data, dict) else "http"
+
 
 def compile_provider(
     name: str, data: Json, report: Report, scope: Scope, clock: Clock
 ) -> CompiledProvider | None:
     path = "providers", name
-    protocol = str(data.get("protocol", "http")).lower() if isinstance(data, dict) else "http"
-    if protocol not in PROTOCOLS:
+    if (protocol := protocol_of(data)) not in PROTOCOLS:
         report.add((*path, "protocol"), f"unknown protocol. {suggest(protocol, PROTOCOLS)}")
         return None
     kind = PROTOCOLS[protocol]
@@ -39,4 +50,4 @@ def compile_provider(
 
 @cache
 def _joined(common: type[Settings], specific: type[Settings]) -> Any:
-    return type(specific.__name__, (common, specific), {"__module__": specific.__module__})
+    return type(specific.__name__, (specific, common), {"__module__": specific.__module__})

@@ -8,11 +8,11 @@ from reach_server.access.roles import Grant, Role, matches
 from reach_server.config.mistakes import Report
 from reach_server.config.settings import ProviderSettings
 from reach_server.expressions.lookup import Lookup
-from reach_server.model.call import Effect
+from reach_server.model.call import Effect, Mode
 from reach_server.model.settings import suggest
 from reach_server.model.values import Path
-from reach_server.pipeline.settings import CapabilityFallback
-from reach_server.pipeline.snapshot import Capability
+from reach_server.pipeline.settings import CapabilityFallback, PersonFallback
+from reach_server.pipeline.snapshot import Capability, Provider
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class References:
     report: Report
     capabilities: Mapping[str, Capability]
     """Those without mistakes of their own."""
+    providers: Mapping[str, Provider]
 
     def check(self, roles: Mapping[str, Role]) -> None:
         for capability in self.capabilities.values():
@@ -31,7 +32,13 @@ class References:
     def _check_capability(self, capability: Capability) -> None:
         path = "capabilities", capability.name
         for index, name in enumerate(capability.dedupe_on or ()):
-            self._check_argument(name, capability, (*path, "dedupe_on", index))
+            self._check_argument(
+                name, capability, (*path, *(("merge", "on") if capability.merges else ("dedupe_on",)), index)
+            )
+        if capability.window and capability.window.zone_from:
+            self._check_argument(
+                capability.window.zone_from, capability, (*path, "delivery_window", "zone_from")
+            )
         if capability.verify:
             at = *path, "verify"
             self._check_lookup(capability.verify, capability, Effect.READ, at, also=["write_id"])
@@ -42,6 +49,13 @@ class References:
                 self._check_lookup(fallback, capability, capability.effect, (*path, "fallback", index))
                 if fallback.capability == capability.name:
                     self.report.add((*path, "fallback", index), "a capability cannot fall back on itself")
+            if isinstance(fallback, PersonFallback) and (desk := self.providers.get(fallback.person)):
+                self._check_desk(desk, capability, (*path, "fallback", index))
+
+    def _check_desk(self, desk: Provider, capability: Capability, path: Path) -> None:
+        if all(node.group != desk.group for node in capability.nodes):
+            message = f"a call falls back only within its own group, and no node here is in '{desk.group}'"
+            self.report.add(path, message)
 
     def _check_grant(self, grant: Grant, path: Path) -> None:
         if grant.check:
@@ -60,6 +74,10 @@ class References:
             return
         if target.effect is not effect:
             self.report.add((*path, "capability"), f"the effect of '{lookup.capability}' must be {effect}")
+        asks_people = any(self.providers[node.provider].desk for node in target.nodes)
+        if target.mode is not Mode.UNARY or target.approval or target.window or asks_people:
+            message = f"'{lookup.capability}' must answer at once: no stream, task, person or delivery window"
+            self.report.add((*path, "capability"), message)
         for key, template in (lookup.arguments or {}).items():
             self._check_argument(key, target, (*path, "arguments", key))
             for name in sorted(template.names - set(also)):

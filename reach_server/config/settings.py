@@ -3,14 +3,17 @@
 import ipaddress
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from reach_server.access.roles import ApprovalSetting
+from reach_server.adapters.http.address import Address
+from reach_server.durable.window import DeliveryWindow
 from reach_server.expressions.cel import ExpressionSetting
 from reach_server.expressions.fields import AnyField
 from reach_server.ledger.claim import DEFAULT_WINDOW, DedupeWindow
-from reach_server.model.call import Effect
+from reach_server.model.call import Effect, Mode
 from reach_server.model.settings import (
     Duration,
     LowerCase,
@@ -23,7 +26,7 @@ from reach_server.model.settings import (
     parse_duration,
 )
 from reach_server.model.values import Path
-from reach_server.pipeline.settings import CacheFallback, Fallback, Verify
+from reach_server.pipeline.settings import CacheFallback, Fallback, Merge, PersonFallback, Verify
 from reach_server.registry.liveness import HealthCheck, Heartbeat
 from reach_server.routing.breaker import BreakerSettings
 
@@ -37,6 +40,7 @@ class FileSettings(Settings):
     roles: Section = Field(default_factory=dict)
     providers: Section = Field(default_factory=dict)
     capabilities: Section = Field(default_factory=dict)
+    webhooks: Section = Field(default_factory=dict)
 
 
 class Listener(NamedTuple):
@@ -70,11 +74,16 @@ def _folder(text: str) -> str:
 class ServerSettings(Settings):
     grpc: Annotated[Listener, compiled(Listener.parse)] = Listener("127.0.0.1", 7400)
     http: Annotated[Listener | None, compiled(Listener.parse)] = None
+    public_url: Address | None = None
     state: Annotated[Text, AfterValidator(_folder)] = ".reach"
     zone: Text = ""
     allow_plaintext: bool = False
     max_calls: Annotated[int, Field(gt=0)] = 10_000
     key_retention: Duration = 24 * 3600
+
+    @property
+    def callback_base(self) -> str:
+        return str(self.public_url or f"http://{self.http}").rstrip("/")
 
     @model_validator(mode="after")
     def _stay_on_loopback(self) -> Self:
@@ -103,6 +112,8 @@ class ProviderSettings(Settings):
     breaker: BreakerSettings = BreakerSettings()
     heartbeat: Heartbeat | None = None
     health: HealthCheck | None = None
+    call_token: bool = False
+    agent: Annotated[Text, name_of("agent")] | None = None
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:
@@ -131,8 +142,10 @@ class CapabilitySettings(Settings):
     version: Text = ""
     description: Text = ""
     effect: Annotated[Effect, LowerCase] = Effect.WRITE
-    mode: Annotated[Literal["unary"], LowerCase] = "unary"
+    mode: Annotated[Mode, LowerCase] = Mode.UNARY
     timeout: Duration | None = None
+    idle_timeout: Duration = 30
+    deadline: Duration = 3600
     connect_timeout: Duration | None = None
     attempt_timeout: Duration | None = None
     retries: Annotated[int, Field(ge=0, le=10)] = 2
@@ -148,15 +161,38 @@ class CapabilitySettings(Settings):
     dedupe_window: Annotated[DedupeWindow, compiled(_window)] = DEFAULT_WINDOW
     verify: Verify | None = None
     fallback: tuple[Fallback, ...] = ()
+    approval: ApprovalSetting = None
+    delivery_window: DeliveryWindow | None = None
+    merge: Merge | None = None
+    require: tuple[Annotated[Text, name_of("capability")], ...] | None = None
     nodes: Annotated[list[Any], Field(min_length=1)]
 
     def misfits(self) -> Iterator[tuple[Path, str]]:
-        """The keys that make no sense for this effect."""
+        """The keys that make no sense for this effect, or this mode."""
+        given = self.model_fields_set
         if self.effect is not Effect.WRITE:
-            for key in sorted(self.model_fields_set & {"dedupe_on", "dedupe_window", "verify"}):
+            for key in sorted(given & {"dedupe_on", "dedupe_window", "verify", "merge"}):
                 yield (key,), f"this is for the effect write. One that is {self.effect} is safe to repeat"
-        for index, fallback in enumerate(self.fallback if self.effect is not Effect.READ else ()):
-            if isinstance(fallback, CacheFallback):
-                yield ("fallback", index, "cache"), "only a read can be answered from a cache"
-            if fallback.after:
-                yield ("fallback", index, "after"), "only a read can fall back while it is still running"
+        if self.merge and given & {"dedupe_on", "dedupe_window"}:
+            yield ("merge",), "this takes the place of `dedupe_on` and `dedupe_window`. Keep one or the other"
+        for key, mode in (("idle_timeout", Mode.STREAM), ("deadline", Mode.TASK)):
+            if key in given and self.mode is not mode:
+                yield (key,), f"this is for `mode: {mode}`"
+        for index, fallback in enumerate(self.fallback):
+            if misfit := self._fallback_misfit(fallback, is_last=index == len(self.fallback) - 1):
+                yield ("fallback", index), misfit
+
+    def _fallback_misfit(self, fallback: Fallback, *, is_last: bool) -> str | None:
+        if self.mode is Mode.STREAM:
+            return "a stream has no fallbacks"
+        if isinstance(fallback, PersonFallback):
+            return None if is_last else "a person is the last fallback"
+        if self.effect is Effect.READ and self.mode is Mode.UNARY:
+            return None
+        if isinstance(fallback, CacheFallback):
+            return "only a read with one immediate answer can have it from a cache"
+        return (
+            "only a read with one immediate answer can fall back while it is running"
+            if fallback.after
+            else None
+        )

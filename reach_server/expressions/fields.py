@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Annotated
 
 from reach_server.model.settings import compiled
-from reach_server.model.values import Field, Fields, Json, Path, loose_name, parse_json
+from reach_server.model.values import Field, Fields, Json, Path, TooDeep, loose_name, parse_json
 
 _QUOTED_KEY = re.compile(r"""["']([^"'\\]{1,256})\\*["']\s*:""")
 
@@ -61,7 +61,7 @@ def _holds(text: str, fields: Fields, replacement: Callable[[Json], Json] | None
     try:
         value = parse_json(text)
         return bool(replace(value, fields, replacement) != value)
-    except RecursionError:  # strings within strings can nest past any limit on the depth
+    except (RecursionError, TooDeep):  # strings within strings can nest past any limit
         return True
     except ValueError:
         names = {field_name(field[-1]) for field in fields}

@@ -67,6 +67,7 @@ _interpreter = _Interpreter(Options(custom_functions=_ExactFunctions()))
 
 class Selector:
     def __init__(self, source: str) -> None:
+        self.source = source
         try:
             tree: _Tree = copy.deepcopy(jmespath.compile(source).parsed)
         except JMESPathError as error:

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from reach_server.ledger.identity import Identity
-from reach_server.model.call import Caller, Effect, Outcome
+from reach_server.model.call import Caller, Effect, Failure, Outcome
 from reach_server.model.values import Json
 
 DedupeWindow = float | Literal["session"]
@@ -15,8 +15,12 @@ DEFAULT_WINDOW = 300.0
 
 class State(StrEnum):
     RUNNING = "running"
+    WAITING = "waiting"
+    """A durable call has it. No lease runs out, since nothing is on its way to a provider."""
     UNKNOWN = "unknown"
     HAPPENED = "happened"
+    FAILED = "failed"
+    """Its task ran, and did not finish. That is an outcome too: the key is not freed."""
     NOT_HAPPENED = "not_happened"
 
 
@@ -29,6 +33,8 @@ class Claim(Struct, frozen=True, kw_only=True):
     effect: Effect
     identity: Identity
     window: DedupeWindow
+    merges: bool = False
+    """A new key does not make the same intent another write."""
     arguments: Json
     """Masked, for an operator."""
     write_id: str
@@ -47,6 +53,7 @@ class Claim(Struct, frozen=True, kw_only=True):
     lease_end: float = 0
     """For an unknown write, when the gateway last had it in hand."""
     outcome: Outcome | None = None
+    failure: Failure | None = None
     settle_time: float | None = None
     settled_by: str = ""
     """Who ended the doubt, if there was any."""

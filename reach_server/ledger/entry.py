@@ -2,7 +2,7 @@
 
 claim/CALL              the claim
 key/KEY                 the call that holds a key
-open/INTENT/CALL        a write that is running or unknown: what blocks a repeat, and the operators' list
+open/INTENT/CALL        a write that is not settled: what blocks a repeat, and the operators' list
 done/INTENT[/SESSION]   the latest success, for as long as its dedupe window lasts
 turn/INTENT             the latest claimant, so that two cannot both find nothing and go ahead
 """
@@ -12,7 +12,7 @@ import msgspec
 from reach_server.ledger.claim import DEFAULT_WINDOW, Claim, State
 from reach_server.model.call import Effect
 from reach_server.model.values import dump_json, exact_number
-from reach_server.store.interface import Put, Refused, Store
+from reach_server.store.interface import Put, Store, try_commit
 
 _decode = msgspec.json.Decoder(Claim, float_hook=exact_number).decode
 
@@ -42,12 +42,12 @@ class Entry:
             puts.append(Put(_open_key(claim), b""))
         return await self._commit(*puts)
 
-    async def change(self, claim: Claim) -> bool:
+    async def change(self, claim: Claim, *also: Put) -> bool:
         """False if someone else changed it first."""
         forgotten = claim.state is State.NOT_HAPPENED and not claim.settled_by
         stored = None if forgotten else dump_json(claim)
         own = Put(f"claim/{claim.call_id}", stored, self._ttl(claim), expect=self._stored)
-        if changed := await self._commit(own, *self._settlement(claim)):
+        if changed := await self._commit(own, *self._settlement(claim), *also):
             self.claim, self._stored = claim, stored
         return changed
 
@@ -56,10 +56,14 @@ class Entry:
         if self.claim.window == "session" and session_id != self.claim.caller.session_id:
             await self._commit(self._done(self.claim, session_id))
 
+    async def count_for_key(self, key: str) -> None:
+        """A key that was merged into this write gets its outcome from now on, whatever the window."""
+        await self._commit(Put(f"key/{key}", self.claim.call_id.encode(), self._retention))
+
     def _settlement(self, claim: Claim) -> list[Put]:
         if claim.settle_time is None:
             return []
-        happened, puts = claim.state is State.HAPPENED, []
+        happened, puts = claim.state in (State.HAPPENED, State.FAILED), []
         if claim.identity.key:
             holder = claim.call_id.encode() if happened else None
             puts.append(Put(f"key/{claim.identity.key}", holder, self._retention))
@@ -79,15 +83,11 @@ class Entry:
 
     def _ttl(self, claim: Claim) -> float | None:
         if claim.settle_time is None:
-            return None if claim.effect is Effect.WRITE else self._retention
+            return None if claim.effect is Effect.WRITE or claim.state is State.WAITING else self._retention
         return self._retention if claim.window == "session" else max(self._retention, claim.window)
 
     async def _commit(self, *puts: Put) -> bool:
-        try:
-            await self._store.commit(*puts)
-        except Refused:
-            return False
-        return True
+        return await try_commit(self._store, *puts)
 
 
 def done_key(claim: Claim, session_id: str = "") -> str:

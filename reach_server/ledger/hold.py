@@ -11,6 +11,7 @@ from reach_server.ledger.entry import Entry
 from reach_server.model.call import Outcome
 from reach_server.model.clock import Clock
 from reach_server.model.errors import ReachError, Reason
+from reach_server.store.interface import Put
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,9 @@ class Hold:
         # This capability's `verify` would ask the wrong provider, and get a truthful "no".
         await self._extend(fallback=capability, fallback_id=call_id, question=None)
 
+    async def before_asking(self, desk: str, group: str) -> None:
+        await self._extend(provider=desk, group=group, fallback="", fallback_id="", question=None)
+
     async def happened(self, outcome: Outcome) -> bool:
         """False if the outcome could not be stored."""
         return await self._end(
@@ -50,6 +54,11 @@ class Hold:
 
     async def is_unknown(self, why: str) -> None:
         await self._end(state=State.UNKNOWN, lease_end=self._clock(), note=why)
+
+    async def park(self, *also: Put) -> bool:
+        """Hands the claim to the durable call that `also` stores."""
+        self.ended = await self._change(*also, state=State.WAITING)
+        return self.ended
 
     def give_up(self) -> None:
         """Frees the claim later, when the store is back."""
@@ -81,7 +90,7 @@ class Hold:
             log.error("call %s happened, but its lease had run out and it was settled", self.claim.call_id)
         return stored
 
-    async def _change(self, **changes: Any) -> bool:
+    async def _change(self, *also: Put, **changes: Any) -> bool:
         async with self._changing:
             running = self.claim.state is State.RUNNING
-            return running and await self.entry.change(structs.replace(self.claim, **changes))
+            return running and await self.entry.change(structs.replace(self.claim, **changes), *also)

@@ -9,7 +9,7 @@ from msgspec import structs
 from reach_server.ledger.claim import Claim, State
 from reach_server.ledger.entry import Entry, done_key
 from reach_server.ledger.hold import LEASE, Hold
-from reach_server.model.call import Degradation, Effect, Notice, NoticeKind, Outcome
+from reach_server.model.call import Degradation, Effect, Failure, Notice, NoticeKind, Outcome
 from reach_server.model.clock import Clock
 from reach_server.model.errors import ReachError
 from reach_server.model.values import Json
@@ -50,7 +50,7 @@ class Ledger:
         return next(iter(await self._load(call_id)), None)
 
     async def open_entries(self, after: str = "", limit: int = 1000) -> tuple[list[Entry], str]:
-        """A page of the writes that are running or unknown, and the `after` of the next, if any."""
+        """A page of the writes that are not settled, and the `after` of the next, if any."""
         keys = [key for key, _ in await self._store.scan("open/", after=after, limit=limit)]
         return await self._load(*map(_call_id_in, keys)), keys[-1] if len(keys) == limit else ""
 
@@ -78,6 +78,25 @@ class Ledger:
             )
         )
 
+    async def resume(self, entry: Entry, *also: Put) -> Hold | None:
+        """Takes a waiting claim back in hand, to send its write."""
+        lease = {"state": State.RUNNING, "owner": self._owner, "lease_end": self._clock() + LEASE}
+        if not await entry.change(structs.replace(entry.claim, **lease), *also):
+            return None
+        self._holds.add(hold := Hold(entry, self._clock))
+        return hold
+
+    async def conclude(self, entry: Entry, state: State, ending: Outcome | Failure, *also: Put) -> bool:
+        """Ends a waiting claim, in one commit with its durable call."""
+        now = self._clock()
+        if isinstance(ending, Outcome):
+            claim = structs.replace(entry.claim, outcome=ending, settle_time=now, question=None)
+        elif state is State.UNKNOWN:
+            claim = structs.replace(entry.claim, lease_end=now, note=f"Its wait ended in {ending.reason}.")
+        else:
+            claim = structs.replace(entry.claim, failure=ending, settle_time=now, question=None)
+        return await entry.change(structs.replace(claim, state=state), *also)
+
     async def keep_up(self) -> None:
         self._holds = {hold for hold in self._holds if not hold.ended}
         # Together, so that they share one sync. The store has logged any failure.
@@ -85,19 +104,23 @@ class Ledger:
 
     async def _same_intent(self, claim: Claim) -> Entry | None:
         """Doubt stops every call. Without doubt, a new key says that the repeat is meant."""
-        now, keyless = self._clock(), not claim.identity.key
+        now, keyless = self._clock(), claim.merges or not claim.identity.key
         keys = await self._store.scan(f"open/{claim.identity.intent}/", limit=100_000)
         twins = await self._load(*(_call_id_in(key) for key, _ in keys))
         for twin in twins:
             if twin.claim.state_at(now) is State.UNKNOWN and now < twin.claim.lease_end + self._retention:
                 return twin
         for twin in twins:
-            if twin.claim.state_at(now) is State.RUNNING and (keyless or not twin.claim.identity.key):
+            if twin.claim.state_at(now) in (State.RUNNING, State.WAITING) and (
+                keyless or not twin.claim.identity.key
+            ):
                 return twin
         if not keyless:
             return None
         done = await self._store.get(done_key(claim, claim.caller.session_id), done_key(claim))
-        return next(iter(await self._load(*(call_id.decode() for call_id in done if call_id))), None)
+        entries = await self._load(*(call_id.decode() for call_id in done if call_id))
+        # A write that failed has nothing for others to be merged into.
+        return next((one for one in entries if one.claim.outcome or not claim.merges), None)
 
     async def _hold(self, claim: Claim, conditions: list[Put]) -> Hold | None:
         leased = structs.replace(claim, owner=self._owner, lease_end=self._clock() + LEASE)

@@ -25,5 +25,14 @@ class Budget(Struct, frozen=True, omit_defaults=True):
 UNLIMITED = Budget()
 
 
+class Account(Struct, frozen=True):
+    """A session's budget, as a call that is charged to it carries it."""
+
+    session_id: str
+    budget: Budget
+    start_time: float
+    ttl: float
+
+
 def estimate_tokens(text: bytes) -> int:
     return -(-len(text) // _BYTES_PER_TOKEN)

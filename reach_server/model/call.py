@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from reach_server.model.budget import Budget
-from reach_server.model.errors import Delivery, ReachError
+from reach_server.model.budget import Account, Budget
+from reach_server.model.errors import Delivery, ReachError, Reason
 from reach_server.model.values import Fields, Json, Path
 
 
@@ -15,6 +15,25 @@ class Effect(StrEnum):
     READ = "read"
     IDEMPOTENT = "idempotent"
     WRITE = "write"
+
+
+class Mode(StrEnum):
+    UNARY = "unary"
+    TASK = "task"
+    STREAM = "stream"
+
+
+class Link(Struct, frozen=True):
+    """The call that a child session serves."""
+
+    caller: "Caller"
+    call_id: str
+    capability: str
+    provider: str
+    require: tuple[str, ...] | None
+
+    def __str__(self) -> str:
+        return f"{self.caller.agent_id} > {self.capability}"
 
 
 class Caller(Struct, frozen=True):
@@ -25,6 +44,12 @@ class Caller(Struct, frozen=True):
     user_id: str
     roles: tuple[str, ...]
     patterns: tuple[str, ...] = ()
+    parent: Link | None = None
+
+    @property
+    def chain(self) -> list[Link]:
+        """The calls above this session, from the outermost."""
+        return [*self.parent.caller.chain, self.parent] if self.parent else []
 
 
 class NoticeKind(StrEnum):
@@ -33,6 +58,7 @@ class NoticeKind(StrEnum):
     REPLAYED = "replayed"
     DEGRADED = "degraded"
     CONFIRMED = "confirmed"
+    MERGED = "merged"
 
 
 class Notice(Struct, frozen=True):
@@ -53,6 +79,9 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     def of(cls, error: ReachError) -> "Failure":
         return cls(error.reason.name, error.delivery, error.message, error.detail)
 
+    def error(self) -> ReachError:
+        return ReachError(Reason[self.reason], self.message, delivery=self.delivery)
+
 
 class Attempt(Struct, omit_defaults=True):
     provider: str
@@ -62,9 +91,14 @@ class Attempt(Struct, omit_defaults=True):
     evidence: Json = None
     """The output that broke the contract."""
 
+    @property
+    def delivery(self) -> Delivery:
+        """What is known of it if it is cut short."""
+        return Delivery.UNKNOWN if self.sent else Delivery.NOT_SENT
+
 
 class Degradation(Struct, frozen=True, omit_defaults=True):
-    source: Literal["cache", "capability"]
+    source: Literal["cache", "capability", "person"]
     capability: str
     age: float | None = None
 
@@ -92,10 +126,12 @@ class Call(Struct):
     deadline: float | None = None
     key: str = ""
     """The caller's idempotency key."""
+    webhook: str = ""
     parent_id: str = ""
     purpose: Purpose = ""
     """Why the gateway made this call, on behalf of its parent."""
     caller: Caller | None = None
+    accounts: tuple[Account, ...] = ()
     mask: Fields = frozenset()
     received: Json = None
     arguments: Json = None
@@ -103,6 +139,10 @@ class Call(Struct):
     repairs: list[Notice] = field(default_factory=list)
     repeats: str = ""
     """The earlier call that claimed this write."""
+    merged: bool = False
+    waits_for: str = ""
+    chunks: int = 0
+    chunk_tokens: int = 0
     attempts: list[Attempt] = field(default_factory=list)
     children: list["Call"] = field(default_factory=list)
     abandoned: bool = False
@@ -121,9 +161,13 @@ class Call(Struct):
     def child(self, purpose: Purpose, capability: str, now: float, mask: Fields) -> "Call":
         child = Call.begin(capability, now, trace_id=self.trace_id, deadline=self.deadline)
         child.parent_id, child.purpose, child.caller = self.id, purpose, self.caller
-        child.mask, child.abandoned = mask, self.abandoned
+        child.mask, child.abandoned, child.accounts = mask, self.abandoned, self.accounts
         self.children.append(child)
         return child
+
+    def forget_checks(self) -> None:
+        """Before it is stored: their answers have their own records, and are not the caller's to keep."""
+        self.children = [child for child in self.children if child.purpose != "check"]
 
     def abandon(self) -> None:
         """The caller has gone. What has not been sent by now never will be."""
@@ -153,6 +197,9 @@ class Call(Struct):
 class Result(Struct, frozen=True):
     """An outcome as one reader gets it."""
 
+    call_id: str
+    trace_id: str
+    sequence: int
     output_json: bytes
     provider: str
     attempts: int

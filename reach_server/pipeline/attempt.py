@@ -1,100 +1,116 @@
 """One attempt: send, check the output, and tell the router and the breaker how the node did."""
 
 import asyncio
+from dataclasses import dataclass
 from math import inf
 
-from reach_server.adapters.interface import Dispatch, Reply
-from reach_server.expressions import fields
-from reach_server.model.call import Attempt, Effect, Failure, Notice, NoticeKind, Outcome
+from reach_server.adapters.interface import Acknowledgement, Asked, Dispatch
+from reach_server.model.call import Attempt, Failure, Mode, Outcome
 from reach_server.model.clock import Clock
-from reach_server.model.errors import Delivery, Problem, ReachError, Reason
+from reach_server.model.errors import ReachError, Reason
+from reach_server.model.wait import Question, Task, Wait
 from reach_server.pipeline.errand import Errand
+from reach_server.pipeline.issuer import Issuer
+from reach_server.pipeline.output import checked
 from reach_server.pipeline.retry_table import marks
 from reach_server.pipeline.snapshot import Node
+from reach_server.pipeline.streams import Streams
 from reach_server.routing.permits import Permit
 from reach_server.routing.router import Router
 
 _PLAINLY_SLOW = 0.2
 
 
-async def attempt(
-    errand: Errand, permit: Permit[Node], timeout: float, overdue: float, router: Router, clock: Clock
-) -> Outcome:
-    """One that is cut short counts for the breaker only once `overdue`: a hurried caller must not open it."""
-    call, node = errand.call, permit.node
-    made, began = Attempt(node.provider), clock()
-    good: bool | None = None
-    up: bool | None = None
-    cut_short = False
+@dataclass
+class Sender:
+    router: Router
+    issuer: Issuer
+    streams: Streams
+    clock: Clock
 
-    def on_send() -> None:
-        if call.abandoned and not call.may_have_run:
-            raise ReachError(Reason.CANCELLED, "The caller went away before anything was sent.")
-        made.sent = True
+    async def attempt(
+        self, errand: Errand, permit: Permit[Node], timeout: float, overdue: float
+    ) -> Outcome | Wait:
+        """If cut short, it counts for the breaker only once `overdue`: a hurried caller must not open it."""
+        trial = _Trial(self.router, self.clock, errand, permit)
+        made = trial.made
+        try:
+            answer = await self._send(errand, permit.node, trial, timeout)
+            trial.judge(good=True, up=True)
+            return answer
+        except ReachError as error:
+            made.failure = Failure.of(error)
+            if error.reason is not Reason.CANCELLED and (
+                made.sent or error.reason in (Reason.PROVIDER_FAILED, Reason.TIMEOUT)
+            ):
+                trial.judge(*marks(error))
+            raise
+        except TimeoutError:
+            message = f"The provider did not answer within {max(timeout, 0):.3g} s."
+            made.failure = Failure(Reason.TIMEOUT.name, made.delivery, message)
+            trial.judge_cut_short(overdue)
+            raise made.failure.error() from None
+        except asyncio.CancelledError:
+            made.failure = Failure(Reason.CANCELLED.name, made.delivery, "Its answer was no longer needed.")
+            trial.judge_cut_short(overdue)
+            raise
+        finally:
+            trial.end()
 
-    call.attempts.append(made)
-    router.begin(node)
-    try:
+    async def _send(self, errand: Errand, node: Node, trial: "_Trial", timeout: float) -> Outcome | Wait:
+        call, capability = errand.call, errand.capability
+        dispatch = Dispatch(
+            call.arguments, call.trace_id, node.connect_timeout, errand.write_id, trial.on_send
+        )
+        if node.call_token or capability.mode is Mode.TASK:
+            await self.issuer.equip(dispatch, errand, node, timeout)
+        if capability.mode is Mode.STREAM:
+            return await self.streams.relay(errand, node, dispatch, trial.made, trial.on_stream)
         async with asyncio.timeout(timeout):
-            dispatch = Dispatch(call.arguments, call.trace_id, node.connect_timeout, errand.write_id, on_send)
             reply = await node.send(dispatch)
-        outcome = _checked(reply, errand, node, made)
-        good = up = True
-        return outcome
-    except ReachError as error:
-        made.failure = Failure.of(error)
-        if made.sent or error.reason in (Reason.PROVIDER_FAILED, Reason.TIMEOUT):
-            good, up = marks(error)
-        raise
-    except TimeoutError:
-        message = f"The provider did not answer within {max(timeout, 0):.3g} s."
-        late, cut_short = ReachError(Reason.TIMEOUT, message, delivery=_delivery(made)), True
-        made.failure = Failure.of(late)
-        raise late from None
-    except asyncio.CancelledError:
-        message = "Its answer was no longer needed."
-        made.failure, cut_short = Failure(Reason.CANCELLED.name, _delivery(made), message), True
-        raise
-    finally:
-        made.seconds = clock() - began
-        if cut_short and made.seconds >= overdue:
-            good = up = False
-        elif cut_short and made.seconds > _PLAINLY_SLOW + 4 * (
-            router.usual_seconds(node, errand.nodes) or inf
-        ):
-            good = False
-        router.end(node, made.seconds, good)
-        permit.give_back(up, made.seconds)
+        if isinstance(reply, Acknowledgement):
+            return Task(self.clock() + capability.deadline, node.provider, reply.task_id)
+        if isinstance(reply, Asked):
+            return Question(self.clock() + node.timeout, node.provider, node.group)
+        return checked(reply, errand, node, trial.made)
 
 
-def _delivery(cut_short: Attempt) -> Delivery:
-    return Delivery.UNKNOWN if cut_short.sent else Delivery.NOT_SENT
+class _Trial:
+    """An attempt as evidence about its node. The first judgement stands."""
 
+    def __init__(self, router: Router, clock: Clock, errand: Errand, permit: Permit[Node]) -> None:
+        self._router, self._clock, self._errand, self._permit = router, clock, errand, permit
+        self._began, self._judged = clock(), False
+        self.made = Attempt(permit.node.provider)
+        errand.call.attempts.append(self.made)
+        router.begin(permit.node)
 
-def _checked(reply: Reply, errand: Errand, node: Node, made: Attempt) -> Outcome:
-    contract = errand.capability.output
-    output = contract.conform(reply.value, xml=reply.xml, selected=reply.selected)
-    mismatches, broken = ([Problem((), reply.unmapped)], True) if reply.unmapped else contract.check(output)
-    # A write that has happened must never look like a failure, which would invite a repeat.
-    if broken and errand.capability.effect is Effect.READ:
-        made.evidence = output
-        listed = "; ".join(_tellable(mismatches, errand)) or "in a field that is not shown"
-        message = f"The provider's output broke the contract: {listed}."
-        raise ReachError(Reason.CONTRACT_VIOLATION, message, delivery=Delivery.UNKNOWN)
-    lead = "The write happened, so do not repeat it, but its output" if broken else "The output"
-    notices = tuple(
-        Notice(NoticeKind.CONTRACT_MISMATCH, problem.path, f"{lead} differs from its schema: {problem}.")
-        for problem in mismatches
-    )
-    return Outcome(output, node.provider, node.group, notices)
+    def on_send(self) -> None:
+        if self._errand.call.abandoned and not self._errand.call.may_have_run:
+            raise ReachError(Reason.CANCELLED, "The caller went away before anything was sent.")
+        self.made.sent = True
 
+    def on_stream(self) -> None:
+        """A node is judged by how soon its stream begins, not by how long it runs."""
+        self.judge(good=True, up=True)
+        if not self._permit.node.caps_streams:
+            self._permit.give_back()
 
-def _tellable(problems: list[Problem], errand: Errand) -> list[str]:
-    """A path gives away a hidden field's name, and the keys inside a masked one."""
-    hidden = errand.rights.hidden_by_any() if errand.rights else frozenset()
-    masked = fields.under("output", errand.call.mask)
-    return [
-        str(problem)
-        for problem in problems
-        if not fields.covers(hidden, problem.path) and not fields.covers(masked, problem.path[:-1])
-    ]
+    def judge(self, good: bool | None, up: bool | None) -> None:
+        if not self._judged:
+            self._judged, seconds = True, self._clock() - self._began
+            self._router.end(self._permit.node, seconds, good)
+            self._permit.report(up, seconds)
+
+    def judge_cut_short(self, overdue: float) -> None:
+        seconds = self._clock() - self._began
+        usual = self._router.usual_seconds(self._permit.node, self._errand.nodes) or inf
+        if seconds >= overdue:
+            self.judge(good=False, up=False)
+        elif seconds > _PLAINLY_SLOW + 4 * usual:
+            self.judge(good=False, up=None)
+
+    def end(self) -> None:
+        self.made.seconds = self._clock() - self._began
+        self.judge(good=None, up=None)
+        self._permit.give_back()

@@ -7,10 +7,11 @@ from itertools import chain
 from math import inf
 from random import Random
 
-from reach_server.model.call import Effect, Outcome
+from reach_server.model.call import Effect, Mode, Outcome
 from reach_server.model.clock import Clock
 from reach_server.model.errors import UNAVAILABILITY, Delivery, ReachError, Reason
-from reach_server.pipeline.attempt import attempt
+from reach_server.model.wait import Wait
+from reach_server.pipeline.attempt import Sender
 from reach_server.pipeline.errand import Errand
 from reach_server.pipeline.hedge import Hedge
 from reach_server.pipeline.retry_table import Move, next_move
@@ -31,6 +32,7 @@ _LAST_TENTH = 0.1
 class Attempts:
     """What all calls share."""
 
+    sender: Sender
     router: Router
     permits: Permits
     liveness: Liveness
@@ -38,7 +40,7 @@ class Attempts:
     random: Random
     retry_budgets: dict[str, RetryBudget] = field(default_factory=dict)
 
-    async def run(self, errand: Errand) -> Outcome:
+    async def run(self, errand: Errand) -> Outcome | Wait:
         name = errand.capability.name
         if name not in self.retry_budgets:
             self.retry_budgets[name] = RetryBudget(self.clock)
@@ -69,6 +71,7 @@ class _Loop:
         self._shared, self._errand, self._clock = shared, errand, shared.clock
         self._call, self._capability = errand.call, errand.capability
         self._is_write = errand.capability.effect is Effect.WRITE
+        self._chain = errand.call.caller.chain if errand.call.caller else []
         self._began = self._clock()
         self._untried: list[Node] = []
         self._spurned: list[Node] = []
@@ -76,7 +79,7 @@ class _Loop:
         self._refreshed = False
         self._first_attempt_time: float | None = None
 
-    async def run(self, overdue: Node | None = None) -> Outcome:
+    async def run(self, overdue: Node | None = None) -> Outcome | Wait:
         permit = await (self._retry(overdue, _slow(), waited=True) if overdue else self._first())
         while True:
             hedge = Hedge(partial(self.run, permit.node), self._is_answer)
@@ -99,10 +102,12 @@ class _Loop:
         if hold := self._errand.hold:
             ranked = chain((node for node in nodes if node.provider == hold.claim.provider), ranked)
         self._untried = nodes
-        return await self._shared.permits.take(ranked, self._last_start())
+        return await self._shared.permits.take(ranked, self._last_start(), self._chain)
 
     async def _retry(self, node: Node, error: ReachError, *, waited: bool = False) -> Permit[Node]:
         """The permit for the next attempt. Raises `error` if there is to be none."""
+        if self._call.chunks:
+            raise error  # The caller has the start of one answer, which another need not continue.
         if error.reason is Reason.RATE_LIMITED:
             self._shared.permits.pause(node, error.retry_after)
         in_doubt = self._running > 0 or self._call.may_have_run
@@ -119,7 +124,7 @@ class _Loop:
             await asyncio.sleep(wait)
         try:
             ranked = self._shared.router.ranked(self._capability.name, nodes)
-            return await self._shared.permits.take(ranked, self._last_start())
+            return await self._shared.permits.take(ranked, self._last_start(), self._chain)
         except ReachError:
             raise error from None
 
@@ -152,7 +157,7 @@ class _Loop:
         wait: float = min(_FIRST_BACKOFF * 2 ** (self._backoffs - 1), _LONGEST_BACKOFF)
         return wait * self._shared.random.uniform(1 - _JITTER, 1 + _JITTER)
 
-    async def _try(self, permit: Permit[Node], hedge: Hedge[Outcome]) -> Outcome:
+    async def _try(self, permit: Permit[Node], hedge: Hedge[Outcome | Wait]) -> Outcome | Wait:
         node = permit.node
         if node in self._untried:
             self._untried.remove(node)
@@ -167,17 +172,18 @@ class _Loop:
         left = self._deadline(sent=True) - self._clock()
         at_fault_after = _patience(node, node.timeout, usual)
         first = self._attempt(permit, min(node.timeout, left), at_fault_after)
-        if self._retries >= self._capability.retries or (self._is_write and not node.drops_repeats):
+        cannot_overlap = self._capability.mode is Mode.STREAM or (self._is_write and not node.drops_repeats)
+        if cannot_overlap or self._retries >= self._capability.retries:
             return await first
         if node.attempt_timeout or (self._untried and not self._is_write):
             return await hedge.around(first, _patience(node, left, usual))
         # With nowhere else to go, a slow answer is likelier than a lost one, so the retry comes last.
         return await hedge.around(first, left * (1 - _LAST_TENTH))
 
-    async def _attempt(self, permit: Permit[Node], timeout: float, overdue: float) -> Outcome:
+    async def _attempt(self, permit: Permit[Node], timeout: float, overdue: float) -> Outcome | Wait:
         self._running += 1
         try:
-            return await attempt(self._errand, permit, timeout, overdue, self._shared.router, self._clock)
+            return await self._shared.sender.attempt(self._errand, permit, timeout, overdue)
         finally:
             self._running -= 1
 

@@ -1,23 +1,29 @@
 """The order of a call."""
 
-import asyncio
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+
+from msgspec import Raw
 
 from reach_server.access.budgets import Meter
 from reach_server.access.rights import Rights
-from reach_server.access.sessions import Sessions
+from reach_server.access.sessions import Session, Sessions
 from reach_server.model.budget import estimate_tokens
-from reach_server.model.call import Call, Caller, Effect, Outcome, Result
+from reach_server.model.call import Call, Caller, Effect, Mode, Outcome, Result
 from reach_server.model.clock import Clock
-from reach_server.model.errors import Delivery, ReachError, Reason
+from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
+from reach_server.model.events import Chunk, Emit, Event
+from reach_server.model.settings import suggest
 from reach_server.model.values import dump_json
+from reach_server.model.wait import RELEASE_PATIENCE, Joined, Release, Wait
 from reach_server.pipeline.arguments import prepare_arguments
+from reach_server.pipeline.detached import Detached
 from reach_server.pipeline.errand import Errand
 from reach_server.pipeline.fallbacks import Fallbacks
+from reach_server.pipeline.holds import hold_on
 from reach_server.pipeline.inquiries import Inquiries
+from reach_server.pipeline.parking import Parking
 from reach_server.pipeline.recording import Recorder
 from reach_server.pipeline.results import result_of, visible
 from reach_server.pipeline.snapshot import Snapshot
@@ -32,39 +38,43 @@ class Calls:
     inquiries: Inquiries
     writes: Writes
     fallbacks: Fallbacks
+    parking: Parking
+    detached: Detached
     recorder: Recorder
     clock: Clock
     max_calls: int
-    _seen_through: set[asyncio.Task[Result]] = field(default_factory=set)
 
     async def invoke(
-        self, snapshot: Snapshot, call: Call, token: str, arguments: Callable[[], str]
-    ) -> Result:
-        """`arguments` gives their JSON. It is called only once the caller is known, and may refuse."""
-        work, capability = (
-            self._run(snapshot, call, token, arguments),
-            snapshot.capabilities.get(call.capability),
-        )
-        if capability and capability.effect is not Effect.READ:
-            return await self._see_through(call, capability.effect, work)
+        self, snapshot: Snapshot, call: Call, token: str, arguments: Callable[[], str], emit: Emit
+    ) -> Result | None:
+        """`arguments` gives their JSON, once the caller is known. `None`: it has become a durable call."""
+        work = self._run(snapshot, call, token, arguments, emit)
+        capability = snapshot.capabilities.get(call.capability)
+        if capability and (capability.effect is not Effect.READ or capability.mode is Mode.STREAM):
+            return await self.detached.see_through(call, capability.effect, work)
         return await work
 
-    async def _run(self, snapshot: Snapshot, call: Call, token: str, arguments: Callable[[], str]) -> Result:
+    async def _run(
+        self, snapshot: Snapshot, call: Call, token: str, arguments: Callable[[], str], emit: Emit
+    ) -> Result | None:
         with self.recorder.recording(call):
             self._shed_load()
             session = await self.sessions.find(snapshot.agents, token)
-            call.caller, output = session.caller, b""
-            meter = self.sessions.meter(session, snapshot.agents[session.caller.agent_id])
+            _adopt(call, session, snapshot)
+            meter, output = self.sessions.meter(call.accounts), b""
             try:
-                outcome = await self._serve(snapshot, session.caller, meter, call, arguments())
-                output = dump_json(outcome.output)
+                answer = await self._serve(snapshot, session.caller, meter, call, arguments(), emit)
+                if not isinstance(answer, Outcome):
+                    call.waits_for = str(answer.__struct_config__.tag)
+                    return None
+                output = dump_json(answer.output)
             finally:
-                remaining = await meter.spend(call.provider_time, estimate_tokens(output))
-            return result_of(call, outcome, output, remaining)
+                remaining = await meter.spend(call.provider_time, estimate_tokens(output) + call.chunk_tokens)
+            return result_of(call, answer, output, remaining)
 
     async def _serve(
-        self, snapshot: Snapshot, caller: Caller, meter: Meter, call: Call, text: str
-    ) -> Outcome:
+        self, snapshot: Snapshot, caller: Caller, meter: Meter, call: Call, text: str, emit: Emit | None
+    ) -> Outcome | Wait:
         capability, granted = snapshot.resolve(caller, call.capability, call.route)
         call.mask |= capability.mask
         call.arguments = prepare_arguments(call, caller, capability, text)
@@ -74,22 +84,41 @@ class Calls:
             await meter.admit()  # Early, or a failing check could be tried without end.
             rights = await self.inquiries.check(call, caller, snapshot, rights)
         errand = Errand(call, snapshot, capability, capability.nodes_for(rights, call.route), rights)
+        held: Wait | None = hold_on(errand, caller, self.clock())
+        if held and not emit:
+            raise ReachError(Reason.PERMISSION_DENIED, "A fallback cannot wait for an approval.")
+        if call.webhook and not held:
+            held = Release(self.clock() + RELEASE_PATIENCE)
+        if emit and capability.mode is Mode.STREAM:
+            errand.sink = partial(_pass_on, emit, errand, caller, rights)
 
-        async def send() -> Outcome:
+        async def send() -> Outcome | Wait:
             await meter.admit()  # After the claim, so that a spent session can still learn a write's outcome.
-            return await self.fallbacks.run(errand, partial(self._serve_fallback, snapshot, caller, meter))
+            answer = held or await self.send(errand, caller, meter)
+            return answer if isinstance(answer, Outcome) else await self.parking.park(errand, answer)
 
-        is_read = capability.effect is Effect.READ
-        call.outcome = await (send() if is_read else self.writes.once(errand, caller, send))
-        return visible(
-            call.outcome, caller, snapshot, rights if errand.same_arguments else granted.strictest()
+        answer = await (
+            send() if capability.effect is Effect.READ else self.writes.once(errand, caller, send)
         )
+        if isinstance(answer, Outcome):
+            call.outcome = answer
+            return visible(answer, caller, snapshot, rights if errand.same_arguments else granted.strictest())
+        if isinstance(answer, Joined) and call.webhook:
+            await self.parking.add_webhook(call)
+        return answer
+
+    async def send(self, errand: Errand, caller: Caller, meter: Meter) -> Outcome | Wait:
+        """The attempts of a call that nothing holds, and then its fallbacks."""
+        return await self.fallbacks.run(errand, partial(self._serve_fallback, errand.snapshot, caller, meter))
 
     async def _serve_fallback(
         self, snapshot: Snapshot, caller: Caller, meter: Meter, call: Call, text: str
     ) -> Outcome:
         with self.recorder.recording(call):
-            return await self._serve(snapshot, caller, meter, call, text)
+            answer = await self._serve(snapshot, caller, meter, call, text, emit=None)
+            if not isinstance(answer, Outcome):
+                raise ReachError(Reason.OUTCOME_UNKNOWN, f"Call {call.repeats} is making this write already.")
+            return answer
 
     def _shed_load(self) -> None:
         if self.recorder.in_flight > self.max_calls:
@@ -107,27 +136,19 @@ class Calls:
                 )
                 raise ReachError(Reason.RATE_LIMITED, message, retry_after=refused.value) from None
 
-    async def _see_through(self, call: Call, effect: Effect, work: Coroutine[Any, Any, Result]) -> Result:
-        """A write is never cancelled, or its outcome would be lost. Its caller only stops waiting."""
-        task = asyncio.create_task(work)
-        self._seen_through.add(task)
-        task.add_done_callback(self._seen_through.discard)
-        try:
-            async with asyncio.timeout(call.deadline and call.deadline - self.clock()):
-                return await asyncio.shield(task)
-        except TimeoutError:
-            raise _out_of_time(call, effect) from None
-        finally:
-            if not task.done():
-                call.abandon()
+
+def _adopt(call: Call, session: Session, snapshot: Snapshot) -> None:
+    agent = snapshot.agents[session.caller.agent_id]
+    call.caller, call.accounts = session.caller, session.accounts(agent)
+    if inherited := session.inherited:
+        call.parent_id, call.trace_id = inherited.parent.call_id, inherited.trace_id
+        call.deadline = min(filter(None, (inherited.deadline, call.deadline)), default=None)
+    if call.webhook and call.webhook not in agent.webhooks:
+        rule = f"is not one of this agent's. {suggest(call.webhook[:200], agent.webhooks)}"
+        raise invalid_arguments(Problem(("webhook",), rule.removesuffix(".")))
 
 
-def _out_of_time(call: Call, effect: Effect) -> ReachError:
-    if not call.may_have_run and not call.repeats and not any(child.repeats for child in call.children):
-        return ReachError(Reason.TIMEOUT, "The deadline passed before anything was sent.")
-    message = (
-        "The deadline passed while the write was running. The gateway will see it through: "
-        "repeat the call, with the same key or with none, to learn its outcome."
-    )
-    reason = Reason.OUTCOME_UNKNOWN if effect is Effect.WRITE else Reason.TIMEOUT
-    return ReachError(reason, message, delivery=Delivery.UNKNOWN)
+async def _pass_on(emit: Emit, errand: Errand, caller: Caller, rights: Rights, chunk: Outcome) -> None:
+    call, data = errand.call, dump_json(visible(chunk, caller, errand.snapshot, rights).output)
+    call.chunk_tokens += estimate_tokens(data)
+    await emit(Event(call.id, call.trace_id, call.chunks, Chunk(Raw(data), chunk.group)))

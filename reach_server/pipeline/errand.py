@@ -1,10 +1,13 @@
 """An admitted call, with what it has been cleared to use."""
 
+from collections.abc import Awaitable, Callable
+
 from msgspec import Struct
 
 from reach_server.access.rights import Rights
+from reach_server.durable.shelf import Kept
 from reach_server.ledger.hold import Hold
-from reach_server.model.call import Call
+from reach_server.model.call import Call, Outcome
 from reach_server.pipeline.snapshot import Capability, Node, Snapshot
 
 
@@ -17,5 +20,8 @@ class Errand(Struct):
     """`None` for a read that the gateway makes on its own authority."""
     write_id: str = ""
     hold: Hold | None = None
+    kept: Kept | None = None
+    sink: Callable[[Outcome], Awaitable[None]] | None = None
+    """Takes the chunks of a stream."""
     same_arguments: bool = True
     """False for a repeat whose earlier call had other arguments outside `dedupe_on`."""

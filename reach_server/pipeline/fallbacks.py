@@ -10,14 +10,15 @@ from functools import partial
 import msgspec
 from msgspec import Struct, structs
 
-from reach_server.model.call import Call, Degradation, Effect, Outcome
+from reach_server.model.call import Attempt, Call, Degradation, Effect, Outcome
 from reach_server.model.clock import Clock
 from reach_server.model.errors import UNAVAILABILITY, ReachError, Reason
 from reach_server.model.values import dump_json, exact_number
+from reach_server.model.wait import Question, Wait
 from reach_server.pipeline.attempts import Attempts
 from reach_server.pipeline.errand import Errand
 from reach_server.pipeline.hedge import Hedge
-from reach_server.pipeline.settings import CacheFallback, CapabilityFallback
+from reach_server.pipeline.settings import CacheFallback, CapabilityFallback, Fallback, PersonFallback
 from reach_server.store.interface import Put, Store
 
 Serve = Callable[[Call, str], Awaitable[Outcome]]
@@ -40,23 +41,21 @@ class Fallbacks:
     store: Store
     clock: Clock
 
-    async def run(self, errand: Errand, serve: Serve) -> Outcome:
+    async def run(self, errand: Errand, serve: Serve) -> Outcome | Wait:
         """The attempts, and then each fallback in turn. A fallback's own fallbacks are not tried."""
         if not errand.capability.fallbacks or errand.call.purpose:
             return await self.attempts.run(errand)
         left = deque(errand.capability.fallbacks)
 
-        async def fall_back(spare: int = 0) -> Outcome:
+        async def fall_back(spare: int = 0) -> Outcome | Wait:
             while len(left) > spare:
                 with suppress(_NoAnswer):
-                    if isinstance(fallback := left.popleft(), CacheFallback):
-                        return await self._from_cache(errand, fallback)
-                    return await self._from_capability(errand, fallback, serve)
+                    return await self._from(left.popleft(), errand, serve)
             raise _NoAnswer
 
         answer = self._fresh(errand)
         for index, fallback in enumerate(left, 1):
-            if fallback.after:
+            if not isinstance(fallback, PersonFallback) and fallback.after:
                 # It brings forward those before it too, so that the declared order holds.
                 answer = Hedge(partial(fall_back, len(left) - index), _is_answer).around(
                     answer, fallback.after
@@ -70,10 +69,27 @@ class Fallbacks:
                     return await fall_back()
             raise
 
-    async def _fresh(self, errand: Errand) -> Outcome:
+    async def _from(self, fallback: Fallback, errand: Errand, serve: Serve) -> Outcome | Wait:
+        match fallback:
+            case CacheFallback():
+                return await self._from_cache(errand, fallback)
+            case PersonFallback():
+                return await self._from_person(errand, fallback.person)
+        return await self._from_capability(errand, fallback, serve)
+
+    async def _from_person(self, errand: Errand, desk: str) -> Question:
+        group = errand.snapshot.providers[desk].group
+        if errand.call.abandoned or all(node.group != group for node in errand.nodes):
+            raise _NoAnswer
+        if errand.hold:
+            await errand.hold.before_asking(desk, group)
+        errand.call.attempts.append(Attempt(desk, sent=True))
+        return Question(self.clock() + errand.snapshot.desk(desk).timeout, desk, group, is_fallback=True)
+
+    async def _fresh(self, errand: Errand) -> Outcome | Wait:
         outcome = await self.attempts.run(errand)
         ttls = [one.cache for one in errand.capability.fallbacks if isinstance(one, CacheFallback)]
-        if ttls:
+        if ttls and isinstance(outcome, Outcome):
             cached = dump_json(_Cached(self.clock(), outcome))
             # Too large to keep still replaces the older answer, which is no longer the last good one.
             put = Put(

@@ -6,12 +6,16 @@ from typing import NoReturn
 
 from reach_server.access.agents import is_key
 from reach_server.access.sessions import Session, Sessions, Terms
+from reach_server.access.signing import Signer
 from reach_server.model.call import Call, Result
 from reach_server.model.clock import Clock
 from reach_server.model.errors import ReachError, Reason
+from reach_server.model.events import Emit
+from reach_server.model.values import Json
 from reach_server.pipeline.attempts import Attempts
 from reach_server.pipeline.calls import Calls
 from reach_server.pipeline.discovery import Page, discover
+from reach_server.pipeline.following import Following, Reader, Status
 from reach_server.pipeline.snapshot import Snapshot
 from reach_server.registry.liveness import Liveness
 
@@ -23,10 +27,30 @@ class Gateway:
     liveness: Liveness
     attempts: Attempts
     calls: Calls
+    following: Following
+    signer: Signer
     clock: Clock
 
-    async def invoke(self, call: Call, token: str, arguments: Callable[[], str]) -> Result:
-        return await self.calls.invoke(self.snapshot, call, token, arguments)
+    async def invoke(self, call: Call, token: str, arguments: Callable[[], str], emit: Emit) -> Result:
+        if result := await self.calls.invoke(self.snapshot, call, token, arguments, emit):
+            return result
+        assert call.caller
+        reader = Reader(self.snapshot, call.caller, self.sessions.meter(call.accounts))
+        return await self.following.watch(reader, call.repeats or call.id, 0, emit, call.deadline, call)
+
+    async def get_call(self, token: str, call_id: str) -> Status:
+        return await self.following.status(await self._reader(token), call_id)
+
+    async def watch_call(
+        self, token: str, call_id: str, after: int, emit: Emit, deadline: float | None
+    ) -> Result:
+        return await self.following.watch(await self._reader(token), call_id, max(after, 0), emit, deadline)
+
+    async def cancel_call(self, token: str, call_id: str) -> Status:
+        return await self.following.cancel(await self._reader(token), call_id)
+
+    async def signing_keys(self) -> Json:
+        return await self.signer.jwks()
 
     async def handshake(self, key: str, terms: Terms) -> tuple[Session, str]:
         return await self.sessions.open(self.snapshot.agents, key, terms)
@@ -53,3 +77,9 @@ class Gateway:
             raise ReachError(Reason.UNAUTHENTICATED, "The key is not this provider's heartbeat key.")
         await self.liveness.beat(name, provider.heartbeat.interval, healthy, detail)
         return provider.heartbeat.interval
+
+    async def _reader(self, token: str) -> Reader:
+        snapshot = self.snapshot
+        session = await self.sessions.find(snapshot.agents, token)
+        accounts = session.accounts(snapshot.agents[session.caller.agent_id])
+        return Reader(snapshot, session.caller, self.sessions.meter(accounts))

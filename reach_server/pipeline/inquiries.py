@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from reach_server.access.rights import Rights
+from reach_server.access.rights import Rights, caller_above
 from reach_server.access.roles import Check
 from reach_server.ledger.claim import Claim, State
 from reach_server.ledger.entry import Entry
 from reach_server.ledger.ledger import Ledger
-from reach_server.model.call import Call, Caller
+from reach_server.model.call import Call, Caller, Outcome
 from reach_server.model.clock import Clock
 from reach_server.model.errors import UNAVAILABILITY, ReachError, Reason
 from reach_server.model.values import Json, dump_json
@@ -30,8 +30,10 @@ class Inquiries:
 
     async def check(self, call: Call, caller: Caller, snapshot: Snapshot, rights: Rights) -> Rights:
         """The rights that are left once every check has been asked."""
+        if rights.above:
+            rights = rights.under(await self.check(call, caller_above(caller), snapshot, rights.above))
         passed, outage = [], None
-        for check, group in rights.checks:
+        for check, group in rights.checks():
             try:
                 if await self._passes(check, group, call, caller, snapshot):
                     passed.append((check, group))
@@ -42,7 +44,7 @@ class Inquiries:
         if outage:
             message = "Nothing was sent, because the check that this call needs could not be made."
             raise ReachError(outage.reason, message, retry_after=outage.retry_after)
-        rules = " or ".join(dict.fromkeys(f"`{check.when.source}`" for check, _ in rights.checks))
+        rules = " or ".join(dict.fromkeys(f"`{check.when.source}`" for check, _ in rights.checks()))
         raise ReachError(Reason.PERMISSION_DENIED, f"Nothing was sent. This is allowed only when {rules}.")
 
     async def verify(self, entry: Entry, snapshot: Snapshot) -> None:
@@ -98,5 +100,7 @@ class Inquiries:
             nodes = [node for node in capability.nodes if node.group == group]
             # Another provider of the group may know nothing of this one's writes.
             nodes = [node for node in nodes if node.provider == provider] or nodes
-            call.outcome = await self.attempts.run(Errand(call, snapshot, capability, nodes))
-            return call.outcome.output
+            answer = await self.attempts.run(Errand(call, snapshot, capability, nodes))
+            assert isinstance(answer, Outcome)  # A capability that can wait is refused here at load.
+            call.outcome = answer
+            return answer.output

@@ -36,7 +36,10 @@ class Recorder:
             raise internal from None
         finally:
             self.in_flight -= 1
-            self.records.add(partial(record_of, call, self.clock()))
+            self.add(call)
+
+    def add(self, call: Call) -> None:
+        self.records.add(partial(record_of, call, self.clock()))
 
 
 def _delivery(call: Call) -> Delivery:

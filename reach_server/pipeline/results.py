@@ -21,6 +21,8 @@ def visible(outcome: Outcome, caller: Caller, snapshot: Snapshot, rights: Rights
 def _hidden(outcome: Outcome, caller: Caller, snapshot: Snapshot, rights: Rights) -> Fields:
     if not outcome.degraded or outcome.degraded.source == "cache":
         return rights.hidden(outcome.group)
+    if outcome.degraded.source == "person":
+        return rights.hidden_by_any()
     other = snapshot.policy.rights(caller, outcome.degraded.capability)
     if not other or outcome.group not in other.groups:
         message = (
@@ -34,15 +36,37 @@ def result_of(call: Call, outcome: Outcome, output_json: bytes, remaining: Budge
     notices = [*call.repairs, *outcome.notices]
     if outcome.degraded:
         notices.append(Notice(NoticeKind.DEGRADED, (), _degraded(outcome.degraded)))
-    if call.repeats:
-        lead = f"Nothing was sent: this is the outcome of call {call.repeats}, which made the same write."
-        advice = "To make it again on purpose, pass a new idempotency key."
-        notices.append(Notice(NoticeKind.REPLAYED, (), f"{lead} {advice}"))
-    attempts, replayed = len(call.own_attempts), bool(call.repeats)
-    return Result(output_json, outcome.provider, attempts, notices, replayed, outcome.degraded, remaining)
+    return Result(
+        call_id=call.id,
+        trace_id=call.trace_id,
+        sequence=call.chunks + 1,
+        output_json=output_json,
+        provider=outcome.provider,
+        attempts=len(call.own_attempts),
+        notices=[*notices, *repeat_notices(call)],
+        replayed=bool(call.repeats),
+        degraded=outcome.degraded,
+        remaining=remaining,
+    )
+
+
+def repeat_notices(call: Call) -> tuple[Notice, ...]:
+    if not call.repeats:
+        return ()
+    if call.merged:
+        return (
+            Notice(
+                NoticeKind.MERGED, (), f"This call was merged into call {call.repeats}, and has its outcome."
+            ),
+        )
+    lead = f"Nothing was sent: this is the outcome of call {call.repeats}, which made the same write."
+    return (
+        Notice(NoticeKind.REPLAYED, (), f"{lead} To make it again on purpose, pass a new idempotency key."),
+    )
 
 
 def _degraded(degraded: Degradation) -> str:
     if degraded.source == "cache":
         return f"No provider answered in time. This is the last good answer, from {degraded.age:.0f} s ago."
-    return f"No provider answered in time. This is the answer of {degraded.capability}."
+    source = "a person" if degraded.source == "person" else degraded.capability
+    return f"No provider answered in time. This is the answer of {source}."

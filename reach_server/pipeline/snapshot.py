@@ -7,13 +7,18 @@ from itertools import islice
 
 from reach_server.access.agents import Agent, Operator
 from reach_server.access.rights import Policy, Rights
+from reach_server.access.roles import ApprovalRule
+from reach_server.adapters.http.webhook import Webhook
+from reach_server.adapters.human import Desk
 from reach_server.adapters.interface import Adapter, Route
 from reach_server.contracts.input import InputContract
 from reach_server.contracts.output import OutputContract
+from reach_server.durable.window import DeliveryWindow
 from reach_server.expressions.cel import Expression
 from reach_server.ledger.claim import DedupeWindow
-from reach_server.model.call import Caller, Effect
+from reach_server.model.call import Caller, Effect, Mode
 from reach_server.model.errors import ReachError, Reason
+from reach_server.model.limits import MAX_HOPS
 from reach_server.model.values import Fields, shorten
 from reach_server.pipeline.settings import Fallback, Verify
 from reach_server.registry.liveness import HealthCheck, Heartbeat
@@ -23,7 +28,9 @@ from reach_server.routing.target import Target
 @dataclass(frozen=True, slots=True)
 class Provider:
     name: str
+    group: str
     adapter: Adapter
+    desk: Desk | None
     heartbeat: Heartbeat | None
     health: HealthCheck | None
 
@@ -40,6 +47,11 @@ class Node(Target):
     timeout: float
     connect_timeout: float
     attempt_timeout: float | None
+    caps_streams: bool
+    """A stream keeps its slot to its end."""
+    call_token: bool
+    agent: str | None
+    """The agent that its provider is."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -48,12 +60,19 @@ class Capability:
     version: str
     description: str
     effect: Effect
+    mode: Mode
     input: InputContract
     output: OutputContract
     bind: Mapping[str, Expression]
     mask: Fields
     timeout: float
+    idle_timeout: float
+    deadline: float
     retries: int
+    approval: ApprovalRule | None
+    window: DeliveryWindow | None
+    require: tuple[str, ...] | None
+    merges: bool
     dedupe_on: tuple[str, ...] | None
     dedupe_window: DedupeWindow
     verify: Verify | None
@@ -76,10 +95,18 @@ class Snapshot:
     providers: Mapping[str, Provider]
     capabilities: Mapping[str, Capability]
     """In the order of their names."""
+    webhooks: Mapping[str, Webhook]
+
+    def desk(self, name: str) -> Desk:
+        """An approval that names none is open to every operator. A desk that is gone admits nobody."""
+        provider = self.providers.get(name)
+        return (provider and provider.desk) or Desk.model_construct(operators=("",) if name else ())
 
     def resolve(self, caller: Caller, name: str, route: tuple[str, ...] = ()) -> tuple[Capability, Rights]:
         """What is hidden and what is absent get the same error."""
         rights = self.policy.rights(caller, name)
+        if caller.parent:
+            self._check_chain(caller, name, rights)
         if rights is None or (route and not self.capabilities[name].nodes_for(rights, route)):
             raise self._unknown(caller, "/".join((name, *route)))
         return self.capabilities[name], rights.within({route[0]}) if route else rights
@@ -88,6 +115,16 @@ class Snapshot:
         for name, capability in self.capabilities.items():
             if name > after and (rights := self.policy.rights(caller, name)):
                 yield capability, rights
+
+    def _check_chain(self, caller: Caller, name: str, rights: Rights | None) -> None:
+        names = [link.capability for link in caller.chain]
+        if name in names or len(names) >= MAX_HOPS:
+            cause = "is already on the chain" if name in names else f"would be hop {MAX_HOPS + 1}"
+            path = " > ".join([*names, shorten(name, 160)])
+            raise ReachError(Reason.CALL_LOOP, f"Nothing was sent. This call {cause}: {path}.")
+        if not rights and self.policy.own_rights(caller, name):
+            message = f"Nothing was sent. This agent may invoke {name}, but not on behalf of its caller."
+            raise ReachError(Reason.PERMISSION_DENIED, message)
 
     def _unknown(self, caller: Caller, target: str) -> ReachError:
         target = shorten(target, 160)

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from reach_server.expressions import fields
 from reach_server.ledger.claim import Claim, State
 from reach_server.ledger.entry import Entry
@@ -16,10 +18,13 @@ from reach_server.model.call import Call, Caller, Effect, Outcome
 from reach_server.model.clock import Clock
 from reach_server.model.errors import Delivery, Problem, ReachError, Reason, invalid_arguments
 from reach_server.model.limits import MAX_NAME_LENGTH
+from reach_server.model.wait import Joined, Wait
 from reach_server.pipeline.attempts import Attempts
 from reach_server.pipeline.errand import Errand
 from reach_server.pipeline.inquiries import Inquiries
 from reach_server.telemetry.record import masked
+
+Send = Callable[[], Awaitable[Outcome | Wait]]
 
 _FIRST_POLL, _SLOWEST_POLL = 0.005, 0.1
 _VERIFY = "Do not try a new key: verify it, or ask an operator to settle it."
@@ -32,24 +37,28 @@ class Writes:
     inquiries: Inquiries
     clock: Clock
 
-    async def once(self, errand: Errand, caller: Caller, send: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    async def once(self, errand: Errand, caller: Caller, send: Send) -> Outcome | Wait:
         call, errand.write_id = errand.call, str(uuid.uuid4())
         if errand.capability.effect is Effect.IDEMPOTENT and not call.key:
             return await send()
         by_key_alone = errand.snapshot.agents[caller.agent_id].require_keys
         _check_key(call.key, required=by_key_alone)
         claim = await self._draft(errand, caller)
+        by_key_alone, call.merged = by_key_alone and not claim.merges, claim.merges
         while isinstance(found := await self.ledger.claim(claim, by_key_alone=by_key_alone), Entry):
             call.repeats = found.claim.call_id
             _refuse_unless_a_repeat(claim, found.claim, errand, self.clock())
+            if claim.merges and claim.identity.key not in ("", found.claim.identity.key):
+                await found.count_for_key(claim.identity.key)
             if outcome := await self._outcome_of(found, errand, caller):
                 errand.same_arguments = claim.identity.arguments == found.claim.identity.arguments
                 return outcome
             call.repeats = ""
         errand.hold = found
-        return await self._run(errand, found, send)
+        return await self.run(errand, found, send)
 
-    async def _run(self, errand: Errand, hold: Hold, send: Callable[[], Awaitable[Outcome]]) -> Outcome:
+    async def run(self, errand: Errand, hold: Hold, send: Send) -> Outcome | Wait:
+        """Ends the claim with what `send` gives, unless that has handed it to a durable call."""
         try:
             outcome = await send()
         except Exception as error:
@@ -63,14 +72,16 @@ class Writes:
             await self._verify(hold.entry, errand)
             if hold.claim.outcome:
                 return hold.claim.outcome
-            if error.message.endswith(_VERIFY):
-                raise  # A fallback has said it all.
-            raise _unknown(f"{error.message} The write may have happened. {_VERIFY}", error.detail) from None
-        if not await hold.happened(outcome) and errand.capability.effect is Effect.WRITE:
+            raise in_doubt(error) from None
+        if (
+            isinstance(outcome, Outcome)
+            and not await hold.happened(outcome)
+            and errand.capability.effect is Effect.WRITE
+        ):
             raise _unknown(f"The write was sent, but the gateway could not store its outcome. {_VERIFY}")
         return outcome
 
-    async def _outcome_of(self, entry: Entry, errand: Errand, caller: Caller) -> Outcome | None:
+    async def _outcome_of(self, entry: Entry, errand: Errand, caller: Caller) -> Outcome | Joined | None:
         """`None` if the earlier call did nothing, and has left the way clear."""
         call_id, poll = entry.claim.call_id, _FIRST_POLL
         while entry.claim.state_at(self.clock()) is State.RUNNING:
@@ -82,6 +93,12 @@ class Writes:
                 return None
             entry = latest
         _refuse_another_group(entry.claim, errand)
+        if entry.claim.state is State.WAITING:
+            return Joined()
+        if entry.claim.state is State.FAILED and (failure := entry.claim.failure):
+            lead = f"Nothing was sent this time: call {call_id} made the same write."
+            message = f"{lead} {failure.message} To try again, pass a new idempotency key."
+            raise structs.replace(failure, message=message).error()
         if entry.claim.state_at(self.clock()) is State.UNKNOWN:
             if entry.claim.effect is Effect.IDEMPOTENT:
                 await self.ledger.settle(entry, happened=False, by="")
@@ -124,6 +141,7 @@ class Writes:
             effect=capability.effect,
             identity=Identity.of(caller, capability.name, call.key, steady, dedupe_on),
             window=capability.dedupe_window,
+            merges=capability.merges,
             arguments=masked(call.arguments, fields.under("args", call.mask)),
             write_id=errand.write_id,
             provider=node.provider,
@@ -141,14 +159,14 @@ def _check_key(key: str, *, required: bool) -> None:
 
 def _refuse_unless_a_repeat(claim: Claim, earlier: Claim, errand: Errand, now: float) -> None:
     own, other = claim.identity, earlier.identity
-    if own.key and own.key != other.key:
-        if earlier.state_at(now) is State.RUNNING:
+    if own.key and own.key != other.key and not claim.merges:
+        if earlier.state_at(now) in (State.RUNNING, State.WAITING):
             # Not after a wait: its success would clear the way for the very repeat that is to be stopped.
             lead = f"Nothing was sent: call {earlier.call_id} is making the same write now."
             raise _unknown(f"{lead} Repeat it without a key to get its outcome.")
         lead = f"Nothing was sent: call {earlier.call_id} made the same write, which may have happened."
         raise _unknown(f"{lead} A new key is no way round that. Verify it, or ask an operator to settle it.")
-    if own.key and own.arguments != other.arguments:
+    if own.key and (own.intent != other.intent if claim.merges else own.arguments != other.arguments):
         message = f"Nothing was sent. Call {earlier.call_id} used this idempotency key with other arguments."
         raise ReachError(Reason.KEY_CONFLICT, message)
     _refuse_another_group(earlier, errand)
@@ -166,6 +184,12 @@ def _cause(call: Call) -> str:
     """Without the provider's words, which can quote masked arguments. The record has those."""
     failures = (attempt.failure for attempt in call.own_attempts if attempt.failure)
     return f"Its attempts ended in {', '.join(failure.reason for failure in failures)}."
+
+
+def in_doubt(error: ReachError) -> ReachError:
+    if error.message.endswith(_VERIFY):
+        return error
+    return _unknown(f"{error.message} The write may have happened. {_VERIFY}", error.detail)
 
 
 def _unknown(message: str, detail: str = "") -> ReachError:

@@ -1,10 +1,12 @@
 """Leave to send one attempt: a closed breaker, no Retry-After in force, a free slot and a token."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
 
+from reach_server.model.call import Link
 from reach_server.model.clock import Clock
 from reach_server.model.errors import ReachError, Reason
 from reach_server.routing.breaker import Breaker
@@ -29,13 +31,21 @@ class _Lane:
 @dataclass(slots=True)
 class Permit(Generic[T]):
     node: T
-    _lane: _Lane
-    _breaker: Breaker
+    _slots: asyncio.Semaphore | None
+    _breaker: Breaker | None
     _ticket: int
 
-    def give_back(self, good: bool | None = None, seconds: float = 0) -> None:
-        self._lane.slots.release()
-        self._breaker.record(self._ticket, good, seconds)
+    def report(self, good: bool | None, seconds: float) -> None:
+        """Only the first report counts."""
+        if self._breaker:
+            self._breaker.record(self._ticket, good, seconds)
+        self._breaker = None
+
+    def give_back(self) -> None:
+        self.report(None, 0)
+        if self._slots:
+            self._slots.release()
+        self._slots = None
 
 
 class Permits:
@@ -45,6 +55,7 @@ class Permits:
         self._lanes: dict[str, _Lane] = {}
         self._breakers: dict[str, Breaker] = {}
         self._paused_until: dict[str, float] = {}
+        self._loans: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     def breaker(self, node: Target) -> Breaker:
         if node.id not in self._breakers:
@@ -56,31 +67,31 @@ class Permits:
         until = self._clock() + min(_UNSTATED_PAUSE if retry_after is None else retry_after, _LONGEST_PAUSE)
         self._paused_until[node.id] = max(until, self._paused_until.get(node.id, 0))
 
-    async def take(self, ranked: Iterable[T], until: float) -> Permit[T]:
+    async def take(self, ranked: Iterable[T], until: float, chain: Sequence[Link] = ()) -> Permit[T]:
         """For the best node that is free now, or else for the one with the shortest queue."""
         busy: list[tuple[T, ReachError]] = []
         for node in ranked:
             try:
-                return await self._take(node, until=0)
+                return await self._take(node, 0, chain)
             except ReachError as error:
                 busy.append((node, error))
         busy.sort(key=lambda pair: (pair[1].retry_after or 0, self._lanes[pair[0].provider].waiting))
         for node, _ in busy:
             if self._lanes[node.provider].waiting < node.max_queue:
                 try:
-                    return await self._take(node, until)
+                    return await self._take(node, until, chain)
                 except ReachError:
                     continue
         raise busy[0][1]
 
-    async def _take(self, node: T, until: float) -> Permit[T]:
+    async def _take(self, node: T, until: float, chain: Sequence[Link]) -> Permit[T]:
         if node.provider not in self._lanes:
             self._lanes[node.provider] = _Lane(asyncio.Semaphore(node.max_concurrency))
         lane, breaker = self._lanes[node.provider], self.breaker(node)
         lane.waiting += 1
         try:
             await self._sit_out_pause(node, until)
-            await self._take_slot(lane, until)
+            await self._take_slot(slots := self._slots_for(node, lane, chain), until)
             try:
                 # After the slot, or tokens taken in turn could all be spent at once when slots come free.
                 await self._take_token(node, until)
@@ -88,11 +99,11 @@ class Permits:
                 if wait := breaker.wait():
                     raise ReachError(Reason.NO_HEALTHY_NODE, "The provider keeps failing.", retry_after=wait)
             except BaseException:
-                lane.slots.release()
+                slots.release()
                 raise
         finally:
             lane.waiting -= 1
-        return Permit(node, lane, breaker, breaker.admit())
+        return Permit(node, slots, breaker, breaker.admit())
 
     async def _sit_out_pause(self, node: Target, until: float) -> None:
         while node.id in self._paused_until:
@@ -103,14 +114,21 @@ class Permits:
             else:
                 await asyncio.sleep(wait)
 
-    async def _take_slot(self, lane: _Lane, until: float) -> None:
-        if not lane.slots.locked():
-            await lane.slots.acquire()
+    def _slots_for(self, node: Target, lane: _Lane, chain: Sequence[Link]) -> asyncio.Semaphore:
+        """A call above this one would keep its slot for as long as this one queued. So it lends that slot."""
+        lenders = (
+            [link.call_id for link in chain if link.provider == node.provider] if lane.slots.locked() else []
+        )
+        return self._loans.setdefault(lenders[-1], asyncio.Semaphore(1)) if lenders else lane.slots
+
+    async def _take_slot(self, slots: asyncio.Semaphore, until: float) -> None:
+        if not slots.locked():
+            await slots.acquire()
             return
         if (patience := until - self._clock()) > 0:
             try:
                 async with asyncio.timeout(patience):
-                    await lane.slots.acquire()
+                    await slots.acquire()
                     return
             except TimeoutError:
                 pass

@@ -74,6 +74,15 @@ class Store(Protocol):
     async def close(self) -> None: ...
 
 
+async def try_commit(store: Store, *operations: Operation) -> bool:
+    """False if it was refused."""
+    try:
+        await store.commit(*operations)
+    except Refused:
+        return False
+    return True
+
+
 def key_of(kind: str, *parts: str | int) -> str:
     """A key in which no part, whatever text it holds, can pass for another."""
     return f"{kind}/{dump_json(parts).decode()}"

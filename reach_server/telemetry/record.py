@@ -84,6 +84,9 @@ def record_of(call: Call, now: float) -> bytes:
         "purpose": call.purpose,
         "repeats": call.repeats,
         "abandoned": call.abandoned,
+        "waits_for": call.waits_for,
+        "chunks": call.chunks,
+        "chain": call.caller and list(map(str, call.caller.chain)),
         "degraded": call.outcome and call.outcome.degraded,
     }
     return dump_json(
@@ -96,7 +99,7 @@ def record_of(call: Call, now: float) -> bytes:
             "session_id": call.caller and call.caller.session_id,
             "agent_id": call.caller and call.caller.agent_id,
             "user_id": call.caller and call.caller.user_id,
-            "status": call.failure.reason if call.failure else "OK",
+            "status": call.failure.reason if call.failure else "WAITING" if call.waits_for else "OK",
             "failure": _failure(call.failure, redactor),
             **{name: value for name, value in circumstances.items() if value},
             **{name: _capped(redactor.data(value)) for name, value in values.items()},

@@ -4,6 +4,7 @@ import json
 import sqlite3
 import time
 from contextlib import ExitStack, closing
+from functools import cached_property
 from random import Random
 
 import grpc
@@ -70,7 +71,6 @@ class Gateway:
     def __init__(self, folder, config, clock):
         self.folder, self.clock = folder, clock
         self._stack = ExitStack()
-        self._default = None
         loaded = load(write_configuration(folder, config), clock=clock)
         self.address = str(self._stack.enter_context(entered(serving(loaded, clock=clock, random=Random(7)))))
         self.channel = self._stack.enter_context(grpc.insecure_channel(self.address))
@@ -79,9 +79,15 @@ class Gateway:
     def session(self, key=KEY, **terms):
         return self._stack.enter_context(Session(self.address, key=key, **terms))
 
+    @cached_property
+    def default(self):
+        return self.session(user_id="u-1")
+
     def invoke(self, *arguments, **options):
-        self._default = self._default or self.session(user_id="u-1")
-        return self._default.invoke(*arguments, **options)
+        return self.default.invoke(*arguments, **options)
+
+    def start(self, *arguments, **options):
+        return self.default.start(*arguments, **options)
 
     def refusal(self, *arguments, **options):
         return refusal(self.invoke, *arguments, **options)
@@ -101,6 +107,12 @@ class Gateway:
     def open_claims(self):
         return list(self.admin("ListClaims").claims)
 
+    def open_tickets(self):
+        return list(self.admin("ListTickets").tickets)
+
+    def answer(self, call, **verdict):
+        self.admin("AnswerTicket", call_id=call.id, **verdict)
+
     def records(self, at_least=1):
         def read():
             with closing(sqlite3.connect(self.folder / ".reach/records.db")) as database:
@@ -110,6 +122,10 @@ class Gateway:
             return rows if len(rows) >= at_least else None
 
         return eventually(read)
+
+    def stored_keys(self):
+        with closing(sqlite3.connect(self.folder / ".reach/durable.db")) as database:
+            return [key.encode() for (key,) in database.execute("SELECT key FROM entries")]
 
     def stored_bytes(self):
         """Stops the gateway, and returns everything that it left on the disk."""

@@ -70,6 +70,23 @@ class Gate:
         return self.answer(request)
 
 
+def stream(*packets, content_type="text/event-stream"):
+    """Each packet is bytes, or an answer such as `hang` or `reset` to go on with."""
+
+    async def answer(request):
+        response = web.StreamResponse(headers={"Content-Type": content_type})
+        await response.prepare(request)
+        for packet in packets:
+            if isinstance(packet, bytes):
+                await response.write(packet)
+                await asyncio.sleep(0.002)
+            elif inspect.isawaitable(waiting := packet(request)):
+                await waiting
+        return response
+
+    return answer
+
+
 def receipt(request):
     """An answer that differs every time."""
     return web.json_response({"receipt": uuid.uuid4().hex})

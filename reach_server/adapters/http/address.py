@@ -1,12 +1,13 @@
-"""URLs and header names in the configuration."""
+"""URLs, methods and header names in the configuration."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, PlainValidator
 from yarl import URL
 
-from reach_server.model.settings import compiled
+from reach_server.expressions.template import TextTemplate
+from reach_server.model.settings import UpperCase, compiled
 
 
 def _address(text: str) -> URL:
@@ -29,5 +30,18 @@ def _header_name(name: str) -> str:
     return name
 
 
+def _path(text: Any) -> str:
+    if not isinstance(text, str) or not text.startswith("/") or "#" in text:
+        raise ValueError("expected a path that starts with / and has no #, such as /orders/{id}")
+    placeholders_in(text)
+    return text
+
+
+def placeholders_in(path: str) -> set[str]:
+    return {name for piece in re.split(r"[/?&=]", path) for name, *_ in TextTemplate(piece).placeholders}
+
+
+Method = Annotated[Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"], UpperCase]
+UrlPath = Annotated[str, PlainValidator(_path)]
 Address = Annotated[URL, compiled(_address)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]

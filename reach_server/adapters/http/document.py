@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reach_server.adapters.http.transport import Response
 from reach_server.adapters.http.xml import read_xml
-from reach_server.model.values import Json, parse_json
+from reach_server.model.values import Json, parse_json, shorten
 
 _HTML = "it is an HTML page, not data"
 _OPENS_AS_JSON = re.compile(r'\{\s*("|$)|\[\s*([\[{"]|$|(-?[0-9.]+|true|false|null)\s*,)')
@@ -39,6 +39,16 @@ def read_document(response: Response, expect_xml: bool) -> Document:
         if media_type == "text/html":
             raise ValueError(_HTML) from None
         raise
+
+
+def read_piece(response: Response) -> Document:
+    """One event or line of a stream. It is JSON if it can be, and otherwise text, with all of its spaces."""
+    media_type, charset = _content_type(response.headers.get("Content-Type", "text/plain"))
+    try:
+        text = response.body.decode(charset or "utf-8")
+    except (LookupError, UnicodeError):
+        raise ValueError(f"it is not {shorten(charset or 'UTF-8', 40)} text") from None
+    return _read_text(text, "text/event-stream" if media_type == "text/plain" else media_type)
 
 
 def _read_xml(body: bytes, charset: str | None) -> Document:

@@ -5,7 +5,7 @@ import re
 from email.utils import parsedate_to_datetime
 
 from reach_server.adapters.http.casing import to_snake
-from reach_server.adapters.http.document import Document, read_document
+from reach_server.adapters.http.document import Document, read_document, read_piece
 from reach_server.adapters.http.settings import ErrorMap, HttpNode
 from reach_server.adapters.http.transport import Response
 from reach_server.adapters.interface import Reply
@@ -46,9 +46,15 @@ class ReplyReader:
     def __init__(self, node: HttpNode) -> None:
         self._node = node
 
-    def read(self, response: Response, redactor: Redactor, now: float) -> Reply:
-        document = self._document(response)
+    def accept(
+        self, response: Response, redactor: Redactor, now: float, *, is_piece: bool = False
+    ) -> Document:
+        """Raises the error that the response means, if it means one."""
+        document = self.document(response, is_piece=is_piece)
         self._raise_if_error(response, document, redactor, now)
+        return document
+
+    def output(self, document: Document, redactor: Redactor) -> Reply:
         value, select = document.value, self._node.select
         if select:
             try:
@@ -59,8 +65,15 @@ class ReplyReader:
         # Bare text takes its type from the schema, as does text that is selected out of XML.
         return Reply(value, document.xml or document.bare, selected=select is not None or document.bare)
 
-    def _document(self, response: Response) -> Document:
+    def words(self, document: Document, redactor: Redactor) -> str:
+        """The provider's own account of an error."""
+        said = shorten(_providers_words(self._node.errors, document), _MAX_SEARCHED)
+        return shorten(re.sub(r"\s+", " ", redactor.text(said)).strip(), 500)
+
+    def document(self, response: Response, *, is_piece: bool = False) -> Document:
         try:
+            if is_piece:
+                return read_piece(response)
             return read_document(response, expect_xml=self._node.format == "xml")
         except ValueError as error:
             if response.status >= 300:
@@ -71,14 +84,13 @@ class ReplyReader:
 
     def _raise_if_error(self, response: Response, document: Document, redactor: Redactor, now: float) -> None:
         errors, status = self._node.errors, response.status
-        found = _value_at(errors.code, document)
+        found = value_at(errors.code, document)
         code = _code_text(found, errors)
         meaning = _meaning(errors, code, status)
         if meaning == "OK" or (status < 300 and not code and not meaning):
             return
         reason, delivery = _mapped(meaning) if meaning else _by_status(status)
-        said = shorten(_providers_words(errors, document), _MAX_SEARCHED)
-        said = shorten(re.sub(r"\s+", " ", redactor.text(said)).strip(), 500)
+        said = self.words(document, redactor)
         quotable = code and not isinstance(found, dict | list)
         source = f"code {shorten(redactor.text(code), 80)}" if quotable else f"HTTP {status}"
         message = f"{_WORDS.get(reason, 'The provider refused the call')} ({source})"
@@ -127,7 +139,7 @@ def _by_status(status: int) -> tuple[Reason, Delivery]:
     return Reason.PROVIDER_REJECTED, Delivery.UNKNOWN if in_doubt else Delivery.REJECTED
 
 
-def _value_at(selector: Selector | None, document: Document) -> Json:
+def value_at(selector: Selector | None, document: Document) -> Json:
     try:
         found = selector.select(document.value, xml=document.xml) if selector else None
     except ValueError:
@@ -140,7 +152,7 @@ def _value_at(selector: Selector | None, document: Document) -> Json:
 def _providers_words(errors: ErrorMap, document: Document) -> str:
     usual = _XML_MESSAGES if document.xml else _USUAL_MESSAGES
     for selector in [errors.message] if errors.message else usual:
-        found = _value_at(selector, document)
+        found = value_at(selector, document)
         if words := "; ".join(filter(None, map(_message_of, found if isinstance(found, list) else [found]))):
             return words
     return document.value if isinstance(document.value, str) else ""

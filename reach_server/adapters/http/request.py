@@ -25,7 +25,16 @@ _escape = partial(quote, safe="")
 
 
 class RequestBuilder:
-    def __init__(self, base: URL, node: HttpNode, declared: Collection[str]) -> None:
+    def __init__(
+        self,
+        base: URL,
+        node: HttpNode,
+        declared: Collection[str],
+        *,
+        accept: str = "",
+        limit: int = MAX_REQUEST_BYTES,
+    ) -> None:
+        self._limit = limit
         self._node = node
         self._declared = declared
         self._origin = str(base.origin())
@@ -35,20 +44,20 @@ class RequestBuilder:
         self._query = [(name, Template(text)) for name, text in parse_qsl(query, keep_blank_values=True)]
         self._query += node.query.items()
         templates = [*(template for _, template in self._query), *node.headers.values(), node.body]
-        self._used = {name for template in templates if template for name in template.names}
-        self._used |= {name for segment in self._segments for name, *_ in segment.placeholders}
-        self._accept = "application/xml, text/xml" if node.format == "xml" else "application/json"
+        self.used = {name for template in templates if template for name in template.names}
+        self.used |= {name for segment in self._segments for name, *_ in segment.placeholders}
+        self._accept = accept or ("application/xml, text/xml" if node.format == "xml" else "application/json")
         self._has_body = node.body is not None or node.method in ("POST", "PUT", "PATCH")
         # What the configuration says must not be overridden by an argument, however it is spelt.
         fixed = node.body and self._fields_of(node.body.source)
         self._rest_in_body = self._has_body and (node.body is None or isinstance(fixed, dict))
-        taken = [*self._used, *(name for name, _ in self._query), *(fixed if isinstance(fixed, dict) else ())]
+        taken = [*self.used, *(name for name, _ in self._query), *(fixed if isinstance(fixed, dict) else ())]
         self._taken = ReservedNames(taken)
 
     async def build(self, arguments: dict[str, Json]) -> Request:
         rest = self._unused(arguments)
         # A list repeats its name, so small arguments can make a huge request.
-        room = Allowance(MAX_REQUEST_BYTES, "bytes as a request")
+        room = Allowance(self._limit, "bytes as a request")
         query = self._query_string(arguments, {} if self._rest_in_body else rest, room)
         target = self._path(arguments) + query
         request = Request(self._node.method, self._origin, target, self._headers(arguments))
@@ -68,7 +77,7 @@ class RequestBuilder:
         return {
             name: value
             for name, value in arguments.items()
-            if name not in self._used
+            if name not in self.used
             and (name in self._declared or (self._node.body is None and name not in self._taken))
         }
 

@@ -1,16 +1,17 @@
 """The settings of an HTTP provider and of its nodes."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from reach_server.adapters.http.address import Address, HeaderName
+from reach_server.adapters.http.address import Address, HeaderName, Method, UrlPath, placeholders_in
 from reach_server.adapters.http.credentials import Auth
+from reach_server.adapters.http.task_settings import Cancel, Poll, Reading
 from reach_server.adapters.http.tls import Tls
 from reach_server.adapters.http.xml import check_xml_template
-from reach_server.expressions.selector import SelectorSetting
-from reach_server.expressions.template import Template, TemplateSetting, TextTemplate
+from reach_server.expressions.selector import Selector, SelectorSetting
+from reach_server.expressions.template import Template, TemplateSetting
 from reach_server.model.settings import LowerCase, Settings, Text, UpperCase, scope_of
 from reach_server.model.values import as_text
 
@@ -41,13 +42,10 @@ class ErrorMap(Settings):
     map: dict[str, Annotated[Meaning, UpperCase]] = Field(default_factory=dict)
 
 
-def _path(text: Any, info: ValidationInfo) -> str:
-    if not isinstance(text, str) or not text.startswith("/") or "#" in text:
-        raise ValueError("expected a path that starts with / and has no #, such as /orders/{id}")
-    for piece in re.split(r"[/?&=]", text):
-        for placeholder in TextTemplate(piece).placeholders:
-            scope_of(info).require("argument", placeholder[0])
-    return text
+def _of_arguments(path: str, info: ValidationInfo) -> str:
+    for name in sorted(placeholders_in(path)):
+        scope_of(info).require("argument", name)
+    return path
 
 
 def _header_value(template: Template) -> Template:
@@ -59,8 +57,8 @@ def _header_value(template: Template) -> Template:
 
 
 class HttpNode(Settings):
-    method: Annotated[Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"], UpperCase] = "GET"
-    path: Annotated[str, PlainValidator(_path)] = ""
+    method: Method = "GET"
+    path: Annotated[UrlPath, AfterValidator(_of_arguments)] = ""
     query: dict[Text, TemplateSetting] = Field(default_factory=dict)
     headers: dict[HeaderName, Annotated[TemplateSetting, AfterValidator(_header_value)]] = Field(
         default_factory=dict
@@ -70,6 +68,29 @@ class HttpNode(Settings):
     camel_case: bool = False
     select: SelectorSetting | None = None
     errors: ErrorMap = ErrorMap()
+    poll: Poll | None = None
+    callback: Annotated[Reading | None, BeforeValidator(lambda value: {} if value is True else value)] = None
+    cancel: Cancel | None = None
+
+    @property
+    def task_id(self) -> Selector | None:
+        return reading.id if (reading := self.poll or self.callback) else None
+
+    @property
+    def task_id_names(self) -> set[str]:
+        """With `id: job.ref`, the task's id is both `{task_id}` and `{ref}`."""
+        return {"task_id", self.task_id.source.rpartition(".")[2]} if self.task_id else set()
+
+    @model_validator(mode="after")
+    def _check_follow_ups(self, info: ValidationInfo) -> Self:
+        for key, follow_up in (("poll", self.poll), ("cancel", self.cancel)):
+            if follow_up and not follow_up.placeholders & self.task_id_names:
+                raise ValueError(
+                    f"`{key}` must use {{task_id}}, the `id` that is read from the acknowledgement"
+                )
+            for name in sorted(follow_up.placeholders - self.task_id_names) if follow_up else ():
+                scope_of(info).require("argument", name)
+        return self
 
     @model_validator(mode="after")
     def _check_body(self) -> Self:

@@ -2,7 +2,7 @@
 
 import math
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import cached_property
 
@@ -19,6 +19,7 @@ from reach_server.model.limits import MAX_REPLY_BYTES
 # Under the 5 s after which common servers close an idle connection. A request that crosses such a
 # close is lost in a way that cannot be told from a lost reply.
 _KEEP_ALIVE = 4.0
+_STREAM_BUFFER = 8 << 10
 
 _dispatch: ContextVar[Dispatch] = ContextVar("dispatch")
 
@@ -36,6 +37,9 @@ class Response(Struct, frozen=True):
     status: int
     headers: CIMultiDictProxy[str]
     body: bytes
+
+
+Consume = Callable[[aiohttp.ClientResponse], Awaitable[None]]
 
 
 class _MarksSent(aiohttp.ClientRequest):
@@ -71,7 +75,10 @@ class Transport:
             middlewares=(_never_resend,),
         )
 
-    async def exchange(self, request: Request, dispatch: Dispatch) -> Response:
+    async def exchange(
+        self, request: Request, dispatch: Dispatch, consume: Consume | None = None
+    ) -> Response:
+        """With `consume`, the body of a success goes there instead of into the response."""
         _dispatch.set(dispatch)
         try:
             async with self._session.request(
@@ -82,7 +89,11 @@ class Transport:
                 data=request.body,
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(connect=dispatch.connect_timeout, ceil_threshold=math.inf),
+                read_bufsize=_STREAM_BUFFER if consume else None,
             ) as response:
+                if consume and 200 <= response.status < 300:
+                    await consume(response)
+                    return Response(response.status, response.headers, b"")
                 return Response(response.status, response.headers, await _read(response))
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise _translate(error, dispatch) from None

@@ -5,29 +5,72 @@ from reach_server.api.grpc.messages import timestamp
 from reach_server.api.grpc.status import Context, errors_as_status
 from reach_server.ledger.claim import State
 from reach_server.model.values import dump_json
-from reach_server.operations.admin import Admin, ClaimView
+from reach_server.model.wait import Approval
+from reach_server.operations.claims import Claims, ClaimView
+from reach_server.operations.tickets import Tickets, TicketView
 
 
 class AdminService:
-    def __init__(self, admin: Admin) -> None:
-        self._admin = admin
+    def __init__(self, claims: Claims, tickets: Tickets) -> None:
+        self._claims = claims
+        self._tickets = tickets
 
     async def ListClaims(self, request: pb.ListClaimsRequest, context: Context) -> pb.ListClaimsResponse:
         async with errors_as_status(context) as key:
-            views, more = await self._admin.list_claims(key, request.page_token)
+            views, more = await self._claims.list_claims(key, request.page_token)
             return pb.ListClaimsResponse(claims=map(_message, views), next_page_token=more)
 
     async def GetClaim(self, request: pb.GetClaimRequest, context: Context) -> pb.GetClaimResponse:
         async with errors_as_status(context) as key:
-            return pb.GetClaimResponse(claim=_message(await self._admin.show_claim(key, request.call_id)))
+            return pb.GetClaimResponse(claim=_message(await self._claims.show_claim(key, request.call_id)))
 
     async def SettleClaim(self, request: pb.SettleClaimRequest, context: Context) -> pb.SettleClaimResponse:
         async with errors_as_status(context) as key:
             happened = request.happened if request.HasField("happened") else None
-            view = await self._admin.settle_claim(
+            view = await self._claims.settle_claim(
                 key, request.call_id, happened, request.output_json, request.note
             )
             return pb.SettleClaimResponse(claim=_message(view))
+
+    async def ListTickets(self, request: pb.ListTicketsRequest, context: Context) -> pb.ListTicketsResponse:
+        async with errors_as_status(context) as key:
+            views, more = await self._tickets.list_open(key, request.page_token)
+            return pb.ListTicketsResponse(tickets=map(_ticket, views), next_page_token=more)
+
+    async def GetTicket(self, request: pb.GetTicketRequest, context: Context) -> pb.GetTicketResponse:
+        async with errors_as_status(context) as key:
+            ticket = _ticket(view := await self._tickets.show(key, request.call_id))
+            if view.capability and not isinstance(view.ticket, Approval):
+                ticket.output_schema_json = view.capability.output.schema_json(frozenset())
+            return pb.GetTicketResponse(ticket=ticket)
+
+    async def AnswerTicket(
+        self, request: pb.AnswerTicketRequest, context: Context
+    ) -> pb.AnswerTicketResponse:
+        async with errors_as_status(context) as key:
+            verdicts = {"output_json": "answer", "approved": "approve" if request.approved else "reject"}
+            verdict = verdicts.get(request.WhichOneof("verdict") or "", "nothing")
+            await self._tickets.answer(key, request.call_id, verdict, request.output_json, request.note)
+            return pb.AnswerTicketResponse()
+
+
+def _ticket(view: TicketView) -> pb.Ticket:
+    call, ticket, since, arguments, capability = view
+    assert call.caller
+    message = pb.Ticket(
+        call_id=call.id,
+        kind=pb.Ticket.KIND_APPROVAL if isinstance(ticket, Approval) else pb.Ticket.KIND_QUESTION,
+        agent_id=call.caller.agent_id,
+        user_id=call.caller.user_id,
+        chain=", ".join(map(str, call.caller.chain)),
+        capability=call.capability,
+        description=capability.description if capability else "",
+        arguments_json=dump_json(arguments).decode(),
+        desk=ticket.desk,
+    )
+    message.create_time.FromDatetime(timestamp(since))
+    message.expire_time.FromDatetime(timestamp(ticket.until))
+    return message
 
 
 def _message(view: ClaimView) -> pb.Claim:

@@ -2,16 +2,19 @@
 
 import base64
 import math
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from google.protobuf import struct_pb2
 
 from reach_client.v1 import reach_pb2
 from reach_server.model.budget import UNLIMITED, Budget
-from reach_server.model.call import Call, Result
-from reach_server.model.errors import Problem, invalid_arguments
+from reach_server.model.call import Notice, Result
+from reach_server.model.errors import Problem, ReachError, invalid_arguments
+from reach_server.model.events import Accepted, Chunk, Event, Progress
 from reach_server.model.values import Json, Path, dump_json, format_path
 from reach_server.pipeline.discovery import Page
+from reach_server.pipeline.following import Status
 
 
 def arguments_json(request: reach_pb2.InvokeRequest) -> str:
@@ -40,9 +43,68 @@ def _plain(value: struct_pb2.Value, path: Path) -> Json:
     return None
 
 
-def result_response(call: Call, result: Result) -> reach_pb2.InvokeResponse:
-    response = reach_pb2.InvokeResponse(call_id=call.id, sequence=1, trace_id=call.trace_id)
-    message = response.result
+def result_response(result: Result) -> reach_pb2.InvokeResponse:
+    response = reach_pb2.InvokeResponse(
+        call_id=result.call_id, sequence=result.sequence, trace_id=result.trace_id
+    )
+    _fill_result(response.result, result)
+    return response
+
+
+def event_response(event: Event) -> reach_pb2.InvokeResponse:
+    response = reach_pb2.InvokeResponse(
+        call_id=event.call_id, sequence=event.sequence, trace_id=event.trace_id
+    )
+    match news := event.news:
+        case Accepted():
+            _fill_accepted(response.accepted, news)
+        case Progress():
+            response.progress.CopyFrom(_progress(news))
+        case Chunk():
+            response.chunk.data_json = dump_json(news.data).decode()
+    return response
+
+
+def call_status(status: Status) -> reach_pb2.CallStatus:
+    call, sequence, progress, state = status
+    message = reach_pb2.CallStatus(
+        call_id=call.id,
+        trace_id=call.trace_id,
+        capability=call.capability,
+        sequence=sequence,
+        progress=_progress(progress) if progress else None,
+    )
+    match state:
+        case Accepted():
+            _fill_accepted(message.waiting, state)
+        case Result():
+            _fill_result(message.result, state)
+        case ReachError():
+            failure = message.failure
+            failure.reason, failure.message = state.reason.name, state.message
+            failure.delivery, failure.advice = state.delivery.value, state.reason.advice.value
+    return message
+
+
+def _progress(progress: Progress) -> reach_pb2.Progress:
+    return reach_pb2.Progress(fraction=progress.fraction, message=progress.message)
+
+
+def _fill_accepted(message: reach_pb2.Accepted, accepted: Accepted) -> None:
+    message.state = reach_pb2.Accepted.State.Value(f"STATE_{accepted.state.upper()}")
+    if accepted.resume_time:
+        message.resume_time.FromDatetime(timestamp(accepted.resume_time))
+    _add_notices(message, accepted.notices)
+
+
+def _add_notices(message: reach_pb2.Accepted | reach_pb2.Result, notices: Iterable[Notice]) -> None:
+    for notice in notices:
+        message.notices.add(
+            kind=f"KIND_{notice.kind.name}", path=format_path(notice.path), message=notice.message
+        )
+
+
+def _fill_result(message: reach_pb2.Result, result: Result) -> None:
     message.output_json = result.output_json.decode()
     message.provider = result.provider
     message.attempts = result.attempts
@@ -54,11 +116,7 @@ def result_response(call: Call, result: Result) -> reach_pb2.InvokeResponse:
             message.degraded.age.FromNanoseconds(int(degraded.age * 1e9))
     if result.remaining != UNLIMITED:
         fill_budget(message.remaining_budget, result.remaining)
-    for notice in result.notices:
-        message.notices.add(
-            kind=f"KIND_{notice.kind.name}", path=format_path(notice.path), message=notice.message
-        )
-    return response
+    _add_notices(message, result.notices)
 
 
 def asked_budget(message: reach_pb2.Budget) -> Budget:
@@ -84,6 +142,7 @@ def discover_response(page: Page) -> reach_pb2.DiscoverResponse:
             input_schema_json=capability.input.schema_json,
             output_schema_json=output_schema_json,
             effect=f"EFFECT_{capability.effect.name}",
+            mode=f"MODE_{capability.mode.name}",
             groups=groups,
             available=available,
         )

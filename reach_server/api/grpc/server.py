@@ -12,7 +12,8 @@ from reach_client.v1 import admin_pb2, reach_pb2
 from reach_server.api.grpc.admin import AdminService
 from reach_server.api.grpc.service import ReachService
 from reach_server.config.settings import Listener
-from reach_server.operations.admin import Admin
+from reach_server.operations.claims import Claims
+from reach_server.operations.tickets import Tickets
 from reach_server.pipeline.gateway import Gateway
 
 _SERVICE = reach_pb2.DESCRIPTOR.services_by_name["ReachService"]
@@ -28,11 +29,11 @@ _OPTIONS = (
 
 
 class GrpcServer:
-    def __init__(self, gateway: Gateway, admin: Admin, draining: asyncio.Event) -> None:
+    def __init__(self, gateway: Gateway, claims: Claims, tickets: Tickets, draining: asyncio.Event) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._add(_SERVICE, ReachService(gateway, draining))
-        self._add(_ADMIN_SERVICE, AdminService(admin))
+        self._add(_ADMIN_SERVICE, AdminService(claims, tickets))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             [_SERVICE.full_name, _ADMIN_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME],
@@ -55,7 +56,7 @@ class GrpcServer:
         await self._server.stop(grace)
 
     def _add(self, service: ServiceDescriptor, servicer: object) -> None:
-        """Invoke returns its result, as a unary method does: the same bytes, in one write instead of two."""
+        """A stream returns its last message as a unary method does: the same bytes, in one write, not two."""
         handlers = {}
         for method in service.methods:
             handler = (

@@ -6,13 +6,15 @@ from collections.abc import AsyncIterator
 from datetime import timedelta
 
 import grpc
+from google.protobuf.message import Message
 
 from reach_client.v1 import reach_pb2 as pb
 from reach_server.access.sessions import Terms
 from reach_server.api.grpc import messages
 from reach_server.api.grpc.status import Context, abort, bearer, errors_as_status, metadata_of
 from reach_server.model.call import Call
-from reach_server.model.errors import ReachError
+from reach_server.model.errors import Delivery, ReachError, Reason, internal_error
+from reach_server.model.values import dump_json
 from reach_server.pipeline.gateway import Gateway
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
@@ -26,7 +28,14 @@ class ReachService:
     async def Handshake(self, request: pb.HandshakeRequest, context: Context) -> pb.HandshakeResponse:
         async with errors_as_status(context) as key:
             budget = messages.asked_budget(request.budget)
-            terms = Terms(request.agent_id, request.user_id, request.roles, request.capabilities, budget)
+            terms = Terms(
+                request.agent_id,
+                request.user_id,
+                request.roles,
+                request.capabilities,
+                budget,
+                request.call_token,
+            )
             session, token = await self._gateway.handshake(key, terms)
             response = pb.HandshakeResponse(session_id=session.caller.session_id, token=token)
             response.expire_time.FromDatetime(messages.timestamp(session.expire_time))
@@ -62,13 +71,47 @@ class ReachService:
             deadline=_deadline(context, now),
             key=request.idempotency_key,
         )
+        call.webhook = request.webhook
         try:
             result = await self._gateway.invoke(
-                call, bearer(metadata), lambda: messages.arguments_json(request)
+                call,
+                bearer(metadata),
+                lambda: messages.arguments_json(request),
+                lambda event: _write(context, messages.event_response(event)),
             )
         except ReachError as error:
             await abort(context, error, call)
-        return messages.result_response(call, result)
+        except Exception as bug:
+            await abort(context, internal_error(bug, Delivery.UNKNOWN), call)
+        return messages.result_response(result)
+
+    async def GetCall(self, request: pb.GetCallRequest, context: Context) -> pb.GetCallResponse:
+        async with errors_as_status(context) as token:
+            return pb.GetCallResponse(
+                call=messages.call_status(await self._gateway.get_call(token, request.call_id))
+            )
+
+    async def WatchCall(self, request: pb.WatchCallRequest, context: Context) -> pb.WatchCallResponse:
+        async with errors_as_status(context) as token:
+            result = await self._gateway.watch_call(
+                token,
+                request.call_id,
+                request.after_sequence,
+                lambda event: _write(context, pb.WatchCallResponse(event=messages.event_response(event))),
+                _deadline(context, self._gateway.clock()),
+            )
+            return pb.WatchCallResponse(event=messages.result_response(result))
+
+    async def CancelCall(self, request: pb.CancelCallRequest, context: Context) -> pb.CancelCallResponse:
+        async with errors_as_status(context) as token:
+            status = await self._gateway.cancel_call(token, request.call_id)
+            return pb.CancelCallResponse(call=messages.call_status(status))
+
+    async def GetSigningKeys(
+        self, request: pb.GetSigningKeysRequest, context: Context
+    ) -> pb.GetSigningKeysResponse:
+        async with errors_as_status(context):
+            return pb.GetSigningKeysResponse(jwks_json=dump_json(await self._gateway.signing_keys()).decode())
 
     async def ReadResult(self, request: pb.ReadResultRequest, context: Context) -> pb.ReadResultResponse:
         async with errors_as_status(context) as token:
@@ -97,6 +140,14 @@ class ReachService:
         finally:
             beat.cancel()
             drain.cancel()
+
+
+async def _write(context: Context, message: Message) -> None:
+    """As bytes, because the context of a unary handler has no serializer. It waits while the reader does."""
+    try:
+        await context.write(message.SerializeToString())
+    except (grpc.aio.InternalError, grpc.aio.BaseError, asyncio.InvalidStateError):
+        raise ReachError(Reason.CANCELLED, "The caller went away.") from None
 
 
 def _deadline(context: Context, now: float) -> float | None:

@@ -1,24 +1,18 @@
-"""What operators can do, each under their own name. Every action is recorded, and every refusal."""
+"""What operators can do with the ledger."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reach_server.access.agents import identify_operator
 from reach_server.contracts.input import parse_arguments
 from reach_server.expressions import fields
 from reach_server.ledger.claim import Claim, State
 from reach_server.ledger.entry import Entry
 from reach_server.ledger.ledger import Ledger
 from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
-from reach_server.model.values import Json, dump_json, shorten
+from reach_server.model.values import Json, shorten
+from reach_server.operations.operators import MAX_NOTE, PAGE, Operators
 from reach_server.pipeline.gateway import Gateway
 from reach_server.telemetry.record import masked
-from reach_server.telemetry.records import Records
-
-_PAGE = 100
-_MAX_NOTE = 2000
 
 
 class ClaimView(NamedTuple):
@@ -29,14 +23,14 @@ class ClaimView(NamedTuple):
 
 
 @dataclass
-class Admin:
+class Claims:
     gateway: Gateway
     ledger: Ledger
-    records: Records
+    operators: Operators
 
     async def list_claims(self, key: str, after: str) -> tuple[list[ClaimView], str]:
-        with self._acting(key, "ledger.list"):
-            entries, more = await self.ledger.open_entries(after, _PAGE)
+        with self.operators.acting(key, "ledger.list"):
+            entries, more = await self.ledger.open_entries(after, PAGE)
             own = [
                 entry
                 for entry in entries
@@ -45,14 +39,14 @@ class Admin:
             return [self._view(entry) for entry in own], more
 
     async def show_claim(self, key: str, call_id: str) -> ClaimView:
-        with self._acting(key, "ledger.show", subject=shorten(call_id, 64)):
+        with self.operators.acting(key, "ledger.show", subject=shorten(call_id, 64)):
             return self._view(await self._find(call_id))
 
     async def settle_claim(
         self, key: str, call_id: str, happened: bool | None, output_json: str, note: str
     ) -> ClaimView:
-        note = shorten(note, _MAX_NOTE)
-        with self._acting(
+        note = shorten(note, MAX_NOTE)
+        with self.operators.acting(
             key, "ledger.settle", subject=shorten(call_id, 64), happened=happened, note=note
         ) as name:
             if happened is None:
@@ -84,17 +78,3 @@ class Admin:
             mask = fields.under("output", (field for name in names for field in capabilities[name].mask))
             output = masked(claim.outcome.output, mask)
         return ClaimView(claim, claim.state_at(self.gateway.clock()), output)
-
-    @contextmanager
-    def _acting(self, key: str, action: str, **details: Json) -> Iterator[str]:
-        record = {"time": self.gateway.clock(), "operator": None, "action": action, **details}
-        status = Reason.INTERNAL.name
-        try:
-            record["operator"] = name = identify_operator(self.gateway.snapshot.operators, key)
-            yield name
-            status = "OK"
-        except ReachError as error:
-            status = error.reason.name
-            raise
-        finally:
-            self.records.add(lambda: dump_json(record | {"status": status}))

@@ -1,0 +1,130 @@
+"""Answers the gateway's requests for a provider's functions."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import grpc
+import msgspec
+from aiohttp import web
+
+from reach_client import _wire as wire
+from reach_client._async_session import AsyncSession
+from reach_client._call_tokens import Caller, CallTokens
+from reach_client._errors import InvalidArguments, NotFound, ProviderRejected, ReachError, Unauthenticated
+from reach_client._function import Function
+from reach_client._session import Session
+
+log = logging.getLogger("reach_client")
+
+_REFUSALS: dict[type, int] = {NotFound: 404, InvalidArguments: 422, ProviderRejected: 409}
+_END = object()
+
+
+@dataclass
+class Handler:
+    functions: Mapping[str, Function]
+    tokens: CallTokens
+    key: str
+    channel: grpc.Channel
+    async_channel: grpc.aio.Channel
+    _writes: set[asyncio.Task[web.StreamResponse]] = field(default_factory=set)
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls, gateway: str, name: str, key: str, functions: Mapping[str, Function]
+    ) -> AsyncIterator[Self]:
+        async with grpc.aio.insecure_channel(gateway, wire.CHANNEL_OPTIONS) as async_channel:
+            with grpc.insecure_channel(gateway, wire.CHANNEL_OPTIONS) as channel:
+                yield (
+                    handler := cls(functions, CallTokens(async_channel, name), key, channel, async_channel)
+                )
+                await asyncio.gather(*handler._writes, return_exceptions=True)
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        name, token = request.match_info["capability"], request.headers.get("Reach-Call-Token", "")
+        try:
+            caller = await self.tokens.verify(token, name)
+        except ReachError as error:
+            return _error(401 if isinstance(error, Unauthenticated) else 424, str(error))
+        if not (function := self.functions.get(name)):
+            return _error(501, "This provider has no such capability.")
+        try:
+            arguments = function.arguments_in(await request.read())
+        except msgspec.DecodeError as error:
+            return _error(422, str(error))
+        work = self._answer(request, function, arguments, caller, token)
+        if function.effect == "read" or function.streams:
+            return await work
+        # A write is not left half done because the gateway has stopped waiting.
+        self._writes.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._writes.discard)
+        return await asyncio.shield(task)
+
+    async def _answer(
+        self, request: web.Request, function: Function, arguments: dict[str, Any], caller: Caller, token: str
+    ) -> web.StreamResponse:
+        stream, began = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"}), False
+        try:
+            async with AsyncExitStack() as stack:
+                for name, kind in function.given.items():
+                    arguments[name] = (
+                        caller if kind is Caller else await self._child_session(kind, token, stack)
+                    )
+                began = True
+                if not function.streams:
+                    run = (
+                        function.call(**arguments)
+                        if function.is_async
+                        else asyncio.to_thread(function.call, **arguments)
+                    )
+                    return web.Response(body=wire.dump(await run), content_type="application/json")
+                async for item in await stack.enter_async_context(aclosing(_items(function, arguments))):
+                    await stream.prepare(request)
+                    await stream.write(wire.dump(item) + b"\n")
+                return stream
+        except Exception as error:
+            if stream.prepared and request.transport:
+                request.transport.close()  # Without the body's end, so that it cannot pass for a whole one.
+            return _failure(error, function, nothing_done=function.effect == "read" or not began)
+
+    async def _child_session(self, kind: type, token: str, stack: AsyncExitStack) -> Session | AsyncSession:
+        if kind is AsyncSession:
+            return await stack.enter_async_context(
+                AsyncSession(self.async_channel, key=self.key, call_token=token)
+            )
+        session = await asyncio.to_thread(Session(self.channel, key=self.key, call_token=token).__enter__)
+        stack.push_async_callback(asyncio.to_thread, session.__exit__)
+        return session
+
+
+async def _items(function: Function, arguments: dict[str, Any]) -> AsyncGenerator[Any, None]:
+    items = function.call(**arguments)
+    if function.is_async:
+        async with aclosing(items):
+            async for item in items:
+                yield item
+    else:
+        while (item := await asyncio.to_thread(next, items, _END)) is not _END:
+            yield item
+
+
+def _failure(error: Exception, function: Function, *, nothing_done: bool) -> web.Response:
+    """A 4xx tells the gateway that nothing was done, which only the function itself can say of a write."""
+    if isinstance(error, ReachError) and not error.reason and type(error) in _REFUSALS:
+        return _error(_REFUSALS[type(error)], str(error))
+    if isinstance(error, ReachError):
+        return _error(
+            424 if nothing_done else 500, f"A call that it made ended in {error.reason or 'silence'}. {error}"
+        )
+    if not isinstance(error, ConnectionResetError):
+        log.error("%s failed", function.name, exc_info=error)
+    return _error(500, type(error).__name__)
+
+
+def _error(status: int, message: str) -> web.Response:
+    return web.json_response({"message": message}, status=status)

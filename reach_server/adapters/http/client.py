@@ -1,0 +1,80 @@
+"""One request to one provider: build, sign, exchange, and raise the error that the answer means."""
+
+import random
+from collections.abc import Awaitable, Callable
+from functools import lru_cache, partial
+
+import aiohttp
+
+from reach_server.adapters.http.credentials import OAuth2
+from reach_server.adapters.http.document import Document
+from reach_server.adapters.http.oauth import Tokens
+from reach_server.adapters.http.reply import ReplyReader
+from reach_server.adapters.http.request import RequestBuilder
+from reach_server.adapters.http.settings import HttpProvider
+from reach_server.adapters.http.transport import Consume, Request, Response, Transport
+from reach_server.adapters.interface import Dispatch
+from reach_server.model.clock import Clock
+from reach_server.model.errors import ReachError
+from reach_server.secrets.redaction import Redactor
+
+_UNAUTHORISED = 401, 403
+
+Follow = Callable[[Redactor, aiohttp.ClientResponse], Awaitable[None]]
+
+
+class Client:
+    def __init__(self, settings: HttpProvider, clock: Clock) -> None:
+        self.url = settings.url
+        self.clock = clock
+        self._idempotency_header = settings.idempotency_header
+        tls, auth = settings.tls, settings.auth
+        self.transport = Transport((lambda: tls.context) if tls else None)
+        self._credential = Tokens(auth, self.transport, clock) if isinstance(auth, OAuth2) else auth
+        self._redactor_of = lru_cache(maxsize=1)(Redactor)
+
+    async def call(
+        self, builder: RequestBuilder, reader: ReplyReader, dispatch: Dispatch, follow: Follow | None = None
+    ) -> tuple[Document, Redactor]:
+        """With `follow`, the body of a success goes there as it comes."""
+        request = await builder.build(dispatch.arguments)
+        request.headers["traceparent"] = f"00-{dispatch.trace_id}-{random.getrandbits(64) | 1:016x}-00"
+        if self._idempotency_header and dispatch.write_id:
+            request.headers[self._idempotency_header] = dispatch.write_id
+        if dispatch.call_token:
+            request.headers["Reach-Call-Token"] = dispatch.call_token
+        response = await self.exchange(request, dispatch, follow and partial(self._follow, follow, dispatch))
+        redactor = self.redactor(*dispatch.secrets)
+        try:
+            return reader.accept(response, redactor, self.clock()), redactor
+        except ReachError as error:
+            if response.status in _UNAUTHORISED and isinstance(self._credential, Tokens):
+                error.credential = "stale"
+            elif response.status == 401:
+                error.credential = "wrong"
+            raise
+
+    async def exchange(
+        self, request: Request, dispatch: Dispatch, consume: Consume | None = None
+    ) -> Response:
+        if not isinstance(self._credential, Tokens):
+            if self._credential:
+                self._credential.sign(request, self.clock())
+            return await self.transport.exchange(request, dispatch, consume)
+        token = await self._credential.current(dispatch.connect_timeout)
+        request.headers["Authorization"] = f"Bearer {token}"
+        response = await self.transport.exchange(request, dispatch, consume)
+        if response.status in _UNAUTHORISED:
+            self._credential.refused(token)
+        return response
+
+    def redactor(self, *more: str) -> Redactor:
+        return self._redactor_of((*(self._credential.secrets() if self._credential else ()), *more))
+
+    async def close(self) -> None:
+        if isinstance(self._credential, Tokens):
+            self._credential.close()
+        await self.transport.close()
+
+    async def _follow(self, follow: Follow, dispatch: Dispatch, response: aiohttp.ClientResponse) -> None:
+        await follow(self.redactor(*dispatch.secrets), response)

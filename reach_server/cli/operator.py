@@ -1,0 +1,95 @@
+"""What the commands for operators share: asking AdminService, and printing what it says."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from reach_server.cli.options import address_option, config_option, connection, echo_json, fail, json_option
+
+Ask = Callable[..., Any]
+"""Calls a method of AdminService by name, with the fields of its request."""
+
+
+def as_operator(command: Callable[..., None]) -> Callable[..., None]:
+    @config_option
+    @address_option
+    @click.option(
+        "--operator", default="", help="Your name. Your key is $REACH_OPERATOR_KEY, or the configuration's."
+    )
+    @json_option
+    @functools.wraps(command)
+    def run(file: Path, address: str | None, operator: str, **options: Any) -> None:
+        import grpc
+
+        from reach_client._errors import from_rpc_error
+        from reach_client._wire import CHANNEL_OPTIONS, CONTROL_TIMEOUT, bearer
+        from reach_client.v1 import admin_pb2, admin_pb2_grpc
+
+        address, key = connection(file, address, "operator", operator)
+
+        def ask(method: str, **fields: Any) -> Any:
+            request = getattr(admin_pb2, f"{method}Request")(**fields)
+            return getattr(stub, method)(request, metadata=bearer(key), timeout=CONTROL_TIMEOUT)
+
+        with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+            stub = admin_pb2_grpc.AdminServiceStub(channel)
+            try:
+                command(ask, **options)
+            except grpc.RpcError as error:
+                fail(from_rpc_error(error), options["as_json"])
+
+    return run
+
+
+def echo_all(ask: Ask, method: str, name: str, columns: Sequence[str], as_json: bool, if_none: str) -> None:
+    """Every page of a list, oldest first. The last column is cut to fit."""
+    pages = [ask(method)]
+    while pages[-1].next_page_token:
+        pages.append(ask(method, page_token=pages[-1].next_page_token))
+    found = sorted(
+        (one for page in pages for one in getattr(page, name)), key=lambda one: one.create_time.ToDatetime()
+    )
+    items = list(map(_plain, found))
+    if as_json:
+        return echo_json({name: items})
+    rows = [[_text(item[column]) or "-" for column in columns] for item in items]
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    for *cells, last in rows:
+        click.echo("  ".join([*map(str.ljust, cells, widths), last if len(last) <= 100 else f"{last[:99]}…"]))
+    if not items:
+        click.echo(if_none, err=True)
+    return None
+
+
+def echo_one(message: Any, as_json: bool) -> None:
+    if as_json:
+        return echo_json(_plain(message))
+    for name, value in _plain(message).items():
+        if value:
+            click.echo(f"{name:13} {_text(value)}")
+    return None
+
+
+def _plain(message: Any) -> dict[str, Any]:
+    import msgspec
+
+    plain: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.name.endswith("_json"):
+            value = msgspec.Raw(value) if value else None
+        elif field.name.endswith("_time"):
+            value = f"{value.ToDatetime():%Y-%m-%dT%H:%M:%SZ}" if value.seconds else None
+        elif field.enum_type:
+            value = field.enum_type.values_by_number[value].name.partition("_")[2].lower()
+        plain[field.name.removesuffix("_json")] = value
+    return plain
+
+
+def _text(value: Any) -> str:
+    """A model wrote some of this, so nothing in it may steer a terminal."""
+    text = value if isinstance(value, str) else bytes(value).decode()
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

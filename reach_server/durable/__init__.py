@@ -1,0 +1,1 @@
+"""Calls that outlive their caller and this process: what is stored of them. Start at `call.py`."""

@@ -1,0 +1,34 @@
+"""Operators act under their own names. Every action is recorded, and every refusal."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from reach_server.access.agents import identify_operator
+from reach_server.model.errors import ReachError, Reason
+from reach_server.model.values import Json, dump_json
+from reach_server.pipeline.gateway import Gateway
+from reach_server.telemetry.records import Records
+
+PAGE = 100
+MAX_NOTE = 2000
+
+
+@dataclass
+class Operators:
+    gateway: Gateway
+    records: Records
+
+    @contextmanager
+    def acting(self, key: str, action: str, **details: Json) -> Iterator[str]:
+        record = {"time": self.gateway.clock(), "operator": None, "action": action, **details}
+        status = Reason.INTERNAL.name
+        try:
+            record["operator"] = name = identify_operator(self.gateway.snapshot.operators, key)
+            yield name
+            status = "OK"
+        except ReachError as error:
+            status = error.reason.name
+            raise
+        finally:
+            self.records.add(lambda: dump_json(record | {"status": status}))

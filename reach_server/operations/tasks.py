@@ -1,0 +1,167 @@
+"""A task that its provider has acknowledged: its polls, its callback and its cancellation."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+
+from reach_server.adapters.interface import Dispatch, Report, TaskRoute
+from reach_server.durable.shelf import CANCEL, Kept, Shelf
+from reach_server.ledger.claim import State
+from reach_server.ledger.ledger import Ledger
+from reach_server.model.call import Outcome
+from reach_server.model.errors import UNAVAILABILITY, Delivery, ReachError, Reason
+from reach_server.model.values import Json, dump_json, exact_number
+from reach_server.model.wait import Task
+from reach_server.pipeline.errand import Errand
+from reach_server.pipeline.gateway import Gateway
+from reach_server.pipeline.issuer import CallbackAddress
+from reach_server.pipeline.output import checked
+from reach_server.pipeline.snapshot import Node
+
+T = TypeVar("T")
+
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.2, 30.0
+_MAX_REFUSED_POLLS = 10
+"""A provider can take a moment to know of its own task, so one 404 does not end it."""
+
+_decode = msgspec.json.Decoder(Report, float_hook=exact_number).decode
+
+
+@dataclass
+class Tasks:
+    gateway: Gateway
+    shelf: Shelf
+    ledger: Ledger
+
+    async def take_callback(
+        self, address: CallbackAddress, content_type: str, body: Callable[[], Awaitable[bytes]]
+    ) -> None:
+        """Kept as mail, so it can come before the acknowledgement. Of two results, the earlier counts."""
+        capability, provider, call_id, signature = address
+        node = (
+            self._node(capability, provider)
+            if await self.gateway.attempts.sender.issuer.has_signed(address)
+            else None
+        )
+        if not node or not isinstance(node.send, TaskRoute) or not node.send.calls_back:
+            raise ReachError(Reason.UNKNOWN_CALL, "No task has this callback URL.")
+        report = node.send.read_callback(content_type, await body(), signature)
+        ttl = self.gateway.snapshot.capabilities[capability].deadline + self.shelf.retention
+        name = f"{'progress' if report.progress else 'result'}/{provider}"
+        await self.shelf.tell(call_id, name, dump_json(report), ttl, replace=bool(report.progress))
+
+    async def step(self, kept: Kept, task: Task, mail: dict[str, bytes]) -> Outcome | None:
+        node, now = self._node(kept.call.capability, task.provider), self.gateway.clock()
+        if not node or not isinstance(route := node.send, TaskRoute):
+            raise _lost("The task's provider is no longer configured.")
+        letter = mail.get(f"result/{task.provider}") or mail.get(f"progress/{task.provider}")
+        report, stopped = _decode(letter) if letter else Report(), False
+        if CANCEL in mail and not report.is_final:
+            with suppress(ReachError):
+                stopped = await self._ask(kept, node, route.cancel, task.task_id)
+        pause, refused = _backoff(now - kept.state.since), kept.state.refused_polls
+        # Also after a cancellation, which may have come too late.
+        if route.polls and not report.is_final and (CANCEL in mail or now >= kept.state.wake_time):
+            try:
+                report, refused = await self._ask(kept, node, route.poll, task.task_id), 0
+            except ReachError as error:
+                pause, refused = max(pause, error.retry_after or 0), _count_refusal(refused, error)
+        if report.reply:
+            return self._outcome(kept, node, report)
+        _raise_if_over(report, CANCEL in mail, stopped, now >= task.until)
+        progress = report.progress or kept.state.progress
+        await kept.save(
+            news=progress if progress != kept.state.progress else None,
+            progress=progress,
+            refused_polls=refused,
+            wake_time=min(self.gateway.clock() + pause, task.until) if route.polls else task.until,
+        )
+        return None
+
+    async def settle_by_late_callback(self, call_id: str, mail: dict[str, bytes]) -> None:
+        """A write that lost its acknowledgement, or ran out of time, is unknown until its result comes."""
+        if not any(name.startswith("result/") for name in mail) or not (
+            entry := await self.ledger.find(call_id)
+        ):
+            return
+        claim, now = entry.claim, self.gateway.clock()
+        capability = self.gateway.snapshot.capabilities.get(claim.capability)
+        letter = mail.get(f"result/{claim.provider}")
+        if claim.state_at(now) is State.RUNNING:
+            await self.shelf.store.commit(self.shelf.agenda.reminder(call_id, now + 1))
+        elif (
+            claim.state_at(now) is State.UNKNOWN
+            and capability
+            and letter
+            and (reply := _decode(letter).reply)
+        ):
+            output = capability.output.conform(reply.value, xml=reply.xml, selected=reply.selected)
+            await self.ledger.settle(entry, happened=True, by="callback", output=output)
+
+    def _node(self, name: str, provider: str) -> Node | None:
+        capability = self.gateway.snapshot.capabilities.get(name)
+        return (
+            next((node for node in capability.nodes if node.provider == provider), None)
+            if capability
+            else None
+        )
+
+    def _errand(self, kept: Kept, node: Node) -> Errand:
+        call, snapshot = kept.call, self.gateway.snapshot
+        assert call.caller
+        rights = snapshot.policy.rights(call.caller, call.capability)
+        return Errand(call, snapshot, snapshot.capabilities[call.capability], [node], rights)
+
+    def _outcome(self, kept: Kept, node: Node, report: Report) -> Outcome:
+        assert report.reply
+        submitted = next(one for one in reversed(kept.call.attempts) if not one.failure)
+        return checked(report.reply, self._errand(kept, node), node, submitted)
+
+    async def _ask(
+        self, kept: Kept, node: Node, request: Callable[[Json, Dispatch], Awaitable[T]], task_id: Json
+    ) -> T:
+        """It takes a permit as an attempt does, but is no evidence for the router or the breaker."""
+        attempts, call = self.gateway.attempts, kept.call
+        permit = await attempts.permits.take([node], self.gateway.clock() + node.timeout)
+        try:
+            dispatch = Dispatch(call.arguments, call.trace_id, node.connect_timeout)
+            await attempts.sender.issuer.equip(dispatch, self._errand(kept, node), node, node.timeout)
+            async with asyncio.timeout(node.timeout):
+                return await request(task_id, dispatch)
+        except TimeoutError:
+            raise ReachError(Reason.TIMEOUT, "The provider did not answer.") from None
+        finally:
+            permit.give_back()
+
+
+def _backoff(age: float) -> float:
+    return min(max(age / 4, _SHORTEST_WAIT), _LONGEST_WAIT)
+
+
+def _count_refusal(refused: int, error: ReachError) -> int:
+    if error.reason in UNAVAILABILITY or error.reason is Reason.STORE_UNAVAILABLE:
+        return refused
+    if refused + 1 >= _MAX_REFUSED_POLLS:
+        raise _lost(f"The provider no longer tells of the task. {error.message}")
+    return refused + 1
+
+
+def _raise_if_over(report: Report, cancelled: bool, stopped: bool, late: bool) -> None:
+    if cancelled and (stopped or report.is_final):
+        raise ReachError(Reason.CANCELLED, "The provider has stopped the task.", delivery=Delivery.REJECTED)
+    if cancelled:
+        message = "The call was cancelled, but the provider could not be stopped, and may finish the task."
+        raise ReachError(Reason.CANCELLED, message, delivery=Delivery.UNKNOWN)
+    if report.failure is not None:
+        message = f"The task failed: {report.failure}" if report.failure else "The task failed."
+        raise ReachError(Reason.PROVIDER_REJECTED, message, delivery=Delivery.REJECTED)
+    if late:
+        raise ReachError(Reason.TIMEOUT, "The task had no result by its deadline.", delivery=Delivery.UNKNOWN)
+
+
+def _lost(message: str) -> ReachError:
+    return ReachError(Reason.PROVIDER_FAILED, message, delivery=Delivery.UNKNOWN)

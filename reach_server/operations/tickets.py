@@ -1,0 +1,106 @@
+"""What operators can do with the calls that wait for a person. No agent's key is an operator's."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reach_server.contracts.input import parse_arguments
+from reach_server.durable.call import Answer
+from reach_server.durable.shelf import Kept, Shelf, Stale
+from reach_server.expressions import fields
+from reach_server.model.call import Call
+from reach_server.model.errors import ReachError, Reason
+from reach_server.model.values import Json, shorten
+from reach_server.model.wait import Approval, Question
+from reach_server.operations.operators import MAX_NOTE, PAGE, Operators
+from reach_server.pipeline.gateway import Gateway
+from reach_server.pipeline.snapshot import Capability
+from reach_server.telemetry.record import masked
+
+
+class TicketView(NamedTuple):
+    call: Call
+    ticket: Approval | Question
+    since: float
+    arguments: Json
+    capability: Capability | None
+
+
+@dataclass
+class Tickets:
+    gateway: Gateway
+    shelf: Shelf
+    operators: Operators
+
+    async def list_open(self, key: str, after: str) -> tuple[list[TicketView], str]:
+        with self.operators.acting(key, "tickets.list") as name:
+            call_ids, views = await self.shelf.tickets(after, PAGE), []
+            for call_id in call_ids:
+                if (kept := await self.shelf.find(call_id)) and (view := self._view(kept, name)):
+                    views.append(
+                        view._replace(arguments=masked(view.arguments, fields.under("args", kept.call.mask)))
+                    )
+            return views, call_ids[-1] if len(call_ids) == PAGE else ""
+
+    async def show(self, key: str, call_id: str) -> TicketView:
+        """Unmasked: whoever decides must see what they decide on."""
+        with self.operators.acting(key, "tickets.show", subject=shorten(call_id, 64)) as name:
+            return (await self._open(call_id, name))[1]
+
+    async def answer(self, key: str, call_id: str, verdict: str, output_json: str, note: str) -> None:
+        """`verdict` is "approve", "reject" or "answer"."""
+        note = shorten(note, MAX_NOTE)
+        with self.operators.acting(
+            key, f"tickets.{verdict}", subject=shorten(call_id, 64), note=note
+        ) as name:
+            while True:
+                kept, view = await self._open(call_id, name)
+                answer = Answer(name, verdict != "reject", _output(view, verdict, output_json), note)
+                try:
+                    return await kept.save(
+                        answer=answer, wake_time=self.gateway.clock(), also=[kept.uncancelled]
+                    )
+                except Stale:
+                    if await self.shelf.is_cancelled(call_id):
+                        raise _not_open() from None
+
+    async def _open(self, call_id: str, operator: str) -> tuple[Kept, TicketView]:
+        if not (kept := await self.shelf.find(call_id)) or not (view := self._view(kept, operator)):
+            raise _not_open()
+        return kept, view
+
+    def _view(self, kept: Kept, operator: str) -> TicketView | None:
+        call, ticket, snapshot = kept.call, kept.state.ticket, self.gateway.snapshot
+        if (
+            not ticket
+            or self.gateway.clock() >= ticket.until
+            or not snapshot.desk(ticket.desk).admits(operator)
+        ):
+            return None
+        return TicketView(
+            call, ticket, kept.state.since, call.arguments, snapshot.capabilities.get(call.capability)
+        )
+
+
+def _output(view: TicketView, verdict: str, output_json: str) -> Json:
+    kind, fitting = (
+        ("an approval", "approve") if isinstance(view.ticket, Approval) else ("a question", "answer")
+    )
+    if verdict not in (fitting, "reject"):
+        raise ReachError(Reason.INVALID_ARGUMENTS, f"This ticket is {kind}: {fitting} it, or reject it.")
+    if verdict != "answer":
+        return None
+    output = parse_arguments(output_json)
+    if view.capability and (problems := view.capability.output.check(output).mismatches):
+        listed = "; ".join(map(str, problems))
+        raise ReachError(
+            Reason.INVALID_ARGUMENTS,
+            f"The answer does not fit the output schema: {listed}.",
+            problems=problems,
+        )
+    return output
+
+
+def _not_open() -> ReachError:
+    return ReachError(
+        Reason.UNKNOWN_CALL, "No such ticket is open to you. It may have been answered, or have expired."
+    )

@@ -1,0 +1,45 @@
+"""Calls that must not be cancelled with their caller: a write, or its outcome would be lost, and a stream."""
+
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from reach_server.model.call import Call, Effect
+from reach_server.model.clock import Clock
+from reach_server.model.errors import Delivery, ReachError, Reason
+from reach_server.pipeline.streams import Streams
+
+T = TypeVar("T")
+
+
+@dataclass
+class Detached:
+    streams: Streams
+    clock: Clock
+    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    async def see_through(self, call: Call, effect: Effect, work: Coroutine[Any, Any, T]) -> T:
+        """Its caller only stops waiting. A stream is then closed, and what that means is stored."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        try:
+            async with asyncio.timeout(call.deadline and call.deadline - self.clock()):
+                return await asyncio.shield(task)
+        except TimeoutError:
+            raise _out_of_time(call, effect) from None
+        finally:
+            if not task.done():
+                call.abandon()
+                self.streams.close(call.id, "The caller went away.")
+
+
+def _out_of_time(call: Call, effect: Effect) -> ReachError:
+    if not call.may_have_run and not call.repeats and not any(child.repeats for child in call.children):
+        return ReachError(Reason.TIMEOUT, "The deadline passed before anything was sent.")
+    message = "The deadline passed while the call was running."
+    if effect is not Effect.READ:
+        message += " Repeat it, with the same key or with none, to learn its outcome."
+    reason = Reason.OUTCOME_UNKNOWN if effect is Effect.WRITE else Reason.TIMEOUT
+    return ReachError(reason, message, delivery=Delivery.UNKNOWN)

@@ -1,0 +1,179 @@
+"""A durable call as one reader may see it: its state, its events and its end."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+from msgspec import Raw, structs
+
+from reach_server.access.budgets import Meter
+from reach_server.access.rights import Rights
+from reach_server.durable.call import DurableCall, accepted
+from reach_server.durable.shelf import CANCEL, Shelf
+from reach_server.ledger.claim import State
+from reach_server.ledger.ledger import Ledger
+from reach_server.model.budget import estimate_tokens
+from reach_server.model.call import Call, Caller, Effect, Outcome, Result
+from reach_server.model.clock import Clock
+from reach_server.model.errors import Delivery, ReachError, Reason
+from reach_server.model.events import Accepted, Chunk, Emit, Event, News, Progress
+from reach_server.model.values import dump_json, shorten
+from reach_server.model.wait import Deferral
+from reach_server.pipeline.parking import iso_time
+from reach_server.pipeline.results import repeat_notices, result_of, visible
+from reach_server.pipeline.snapshot import Snapshot
+
+_POLL = 1.0
+"""How late a watcher hears of a change that another process made."""
+_CANCEL_PATIENCE = 8.0
+
+
+class Reader(NamedTuple):
+    snapshot: Snapshot
+    caller: Caller
+    meter: Meter
+
+
+class Status(NamedTuple):
+    call: Call
+    sequence: int
+    progress: Progress | None
+    state: Accepted | Result | ReachError
+
+
+@dataclass
+class Following:
+    shelf: Shelf
+    ledger: Ledger
+    clock: Clock
+
+    async def status(self, reader: Reader, call_id: str) -> Status:
+        state = await self._find(reader.caller, call_id)
+        if state.wait:
+            progress = state.progress if _may_read(reader, state.call) else None
+            return Status(state.call, state.sequence, progress, accepted(state.wait))
+        try:
+            return Status(state.call, state.sequence + 1, None, await self._result(reader, state, state.call))
+        except ReachError as error:
+            if error.reason is Reason.STORE_UNAVAILABLE and not state.call.failure:
+                raise
+            return Status(state.call, state.sequence + 1, None, error)
+
+    async def watch(
+        self,
+        reader: Reader,
+        call_id: str,
+        after: int,
+        emit: Emit,
+        deadline: float | None,
+        own: Call | None = None,
+    ) -> Result:
+        """`own` is the Invoke that follows it, which may be a repeat."""
+        while True:
+            change = self.shelf.next_change(call_id)
+            state = await self._find(reader.caller, call_id)
+            while after < state.sequence and (page := await self.shelf.events(call_id, after)):
+                for after, news in enumerate(page, after + 1):  # noqa: B020
+                    shown = await self._shown(news, reader, state.call, own)
+                    await emit(Event(call_id, state.call.trace_id, after, shown))
+            if not state.wait:
+                result = await self._result(reader, state, own or state.call)
+                return structs.replace(result, call_id=call_id, trace_id=state.call.trace_id)
+            if (left := (deadline or inf) - self.clock()) <= 0:
+                raise _still_waiting(state)
+            await _wait(change, min(left, _POLL))
+
+    async def cancel(self, reader: Reader, call_id: str) -> Status:
+        """Waits a little for the end, since only that says whether the cancellation came in time."""
+        state = await self._find(reader.caller, call_id)
+        if state.wait:
+            _rights(reader, state.call)
+            await self.shelf.tell(
+                call_id, CANCEL, b"", state.wait.until - self.clock() + self.shelf.retention
+            )
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CANCEL_PATIENCE):
+                while (change := self.shelf.next_change(call_id)) and (
+                    await self._find(reader.caller, call_id)
+                ).wait:
+                    await _wait(change, _POLL)
+        return await self.status(reader, call_id)
+
+    async def _find(self, reader: Caller, call_id: str) -> DurableCall:
+        kept = await self.shelf.find(call_id)
+        owner = kept and kept.call.caller
+        if not kept or not owner or (owner.agent_id, owner.user_id) != (reader.agent_id, reader.user_id):
+            message = f"This agent and user have no call '{shorten(call_id, 64)}' that is running or kept."
+            raise ReachError(Reason.UNKNOWN_CALL, message)
+        return kept.state
+
+    async def _shown(self, news: News, reader: Reader, call: Call, own: Call | None) -> News:
+        if isinstance(news, Accepted):
+            return structs.replace(news, notices=repeat_notices(own)) if own else news
+        if isinstance(news, Progress):
+            return news if _may_read(reader, call) else Progress()
+        data = dump_json(_visible(Outcome(news.data, "", news.group), reader, call).output)
+        await reader.meter.spend(0, estimate_tokens(data))
+        return Chunk(Raw(data), news.group)
+
+    async def _result(self, reader: Reader, state: DurableCall, told_as: Call) -> Result:
+        outcome = _visible(await self._outcome(state), reader, state.call)
+        output = dump_json(outcome.output)
+        result = result_of(told_as, outcome, output, await reader.meter.spend(0, estimate_tokens(output)))
+        attempts = 0 if told_as.repeats else len(state.call.own_attempts)
+        return structs.replace(result, sequence=state.sequence + 1, attempts=attempts)
+
+    async def _outcome(self, state: DurableCall) -> Outcome:
+        call = state.call
+        if not call.failure:
+            assert call.outcome
+            return call.outcome
+        if (
+            call.failure.delivery is Delivery.UNKNOWN
+            and state.claimed
+            and (entry := await self.ledger.find(call.id))
+        ):
+            if entry.claim.outcome:
+                return entry.claim.outcome
+            if entry.claim.state is State.NOT_HAPPENED:
+                message = "The write did not happen, as has since been found out. It is safe to try again."
+                raise ReachError(Reason.PROVIDER_FAILED, message, delivery=Delivery.REJECTED)
+        raise call.failure.error()
+
+
+def _rights(reader: Reader, call: Call) -> Rights:
+    if not (rights := reader.snapshot.policy.rights(reader.caller, call.capability)):
+        raise ReachError(Reason.PERMISSION_DENIED, "This session may not use the capability of this call.")
+    rights = rights.given(reader.caller, call.arguments)
+    # No check is asked again for a reader, so none can show more.
+    return rights.strictest() if rights.has_checks else rights
+
+
+def _may_read(reader: Reader, call: Call) -> bool:
+    return reader.snapshot.policy.rights(reader.caller, call.capability) is not None
+
+
+def _visible(outcome: Outcome, reader: Reader, call: Call) -> Outcome:
+    try:
+        rights = _rights(reader, call)
+        if outcome.group in rights.groups or (outcome.degraded and outcome.degraded.source == "capability"):
+            return visible(outcome, reader.caller, reader.snapshot, rights)
+    except ReachError:
+        pass
+    message = "The call has run, but this session may not read its output."
+    raise ReachError(Reason.PERMISSION_DENIED, message, delivery=Delivery.UNKNOWN)
+
+
+def _still_waiting(state: DurableCall) -> ReachError:
+    until = f" at {iso_time(state.wait.until)}" if isinstance(state.wait, Deferral) else ""
+    message = f"The deadline passed, and call {state.call.id} goes on{until}. Get or watch it by that id."
+    reason = Reason.OUTCOME_UNKNOWN if state.effect is Effect.WRITE else Reason.TIMEOUT
+    return ReachError(reason, message, delivery=Delivery.UNKNOWN)
+
+
+async def _wait(change: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await change.wait()

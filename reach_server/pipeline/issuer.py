@@ -1,0 +1,54 @@
+"""What the gateway signs for an attempt: its call token, and the URL for its callback."""
+
+import hmac
+from dataclasses import dataclass
+from typing import NamedTuple
+from urllib.parse import quote
+
+from reach_server.access.delegation import Delegations, Inheritance
+from reach_server.access.signing import Signer
+from reach_server.adapters.interface import Dispatch, TaskRoute
+from reach_server.model.call import Link, Mode
+from reach_server.model.clock import Clock
+from reach_server.pipeline.errand import Errand
+from reach_server.pipeline.snapshot import Node
+
+
+class CallbackAddress(NamedTuple):
+    capability: str
+    provider: str
+    call_id: str
+    signature: str
+
+
+@dataclass
+class Issuer:
+    signer: Signer
+    delegations: Delegations
+    public_url: str
+    clock: Clock
+
+    async def equip(self, dispatch: Dispatch, errand: Errand, node: Node, timeout: float) -> None:
+        call, capability = errand.call, errand.capability
+        if isinstance(node.send, TaskRoute) and node.send.calls_back:
+            # The same for each attempt at one provider, which may compare a repeat with its original.
+            path = _path(capability.name, node.provider, call.id)
+            dispatch.callback_url = f"{self.public_url}/callbacks/{path}/{await self.signer.mac(path)}"
+        if node.call_token:
+            assert call.caller
+            deadline = {
+                Mode.UNARY: self.clock() + timeout,
+                Mode.TASK: self.clock() + timeout + capability.deadline,
+                Mode.STREAM: call.deadline,
+            }[capability.mode]
+            link = Link(call.caller, call.id, capability.name, node.provider, capability.require)
+            inheritance = Inheritance(link, call.accounts, deadline, call.trace_id)
+            dispatch.call_token = await self.delegations.token(inheritance, node.agent)
+
+    async def has_signed(self, address: CallbackAddress) -> bool:
+        signature = await self.signer.mac(_path(address.capability, address.provider, address.call_id))
+        return address.signature.isascii() and hmac.compare_digest(signature, address.signature)
+
+
+def _path(*parts: str) -> str:
+    return "/".join(quote(part, safe="") for part in parts)

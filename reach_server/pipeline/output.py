@@ -1,0 +1,37 @@
+"""From a provider's reply to an outcome, by the output contract."""
+
+from reach_server.adapters.interface import Reply
+from reach_server.expressions import fields
+from reach_server.model.call import Attempt, Effect, Notice, NoticeKind, Outcome
+from reach_server.model.errors import Delivery, Problem, ReachError, Reason
+from reach_server.pipeline.errand import Errand
+from reach_server.pipeline.snapshot import Node
+
+
+def checked(reply: Reply, errand: Errand, node: Node, made: Attempt) -> Outcome:
+    contract = errand.capability.output
+    output = contract.conform(reply.value, xml=reply.xml, selected=reply.selected)
+    mismatches, broken = ([Problem((), reply.unmapped)], True) if reply.unmapped else contract.check(output)
+    # A write that has happened must never look like a failure, which would invite a repeat.
+    if broken and errand.capability.effect is Effect.READ:
+        made.evidence = output
+        listed = "; ".join(_tellable(mismatches, errand)) or "in a field that is not shown"
+        message = f"The provider's output broke the contract: {listed}."
+        raise ReachError(Reason.CONTRACT_VIOLATION, message, delivery=Delivery.UNKNOWN)
+    lead = "The write happened, so do not repeat it, but its output" if broken else "The output"
+    notices = tuple(
+        Notice(NoticeKind.CONTRACT_MISMATCH, problem.path, f"{lead} differs from its schema: {problem}.")
+        for problem in mismatches
+    )
+    return Outcome(output, node.provider, node.group, notices)
+
+
+def _tellable(problems: list[Problem], errand: Errand) -> list[str]:
+    """A path gives away a hidden field's name, and the keys inside a masked one."""
+    hidden = errand.rights.hidden_by_any() if errand.rights else frozenset()
+    masked = fields.under("output", errand.call.mask)
+    return [
+        str(problem)
+        for problem in problems
+        if not fields.covers(hidden, problem.path) and not fields.covers(masked, problem.path[:-1])
+    ]

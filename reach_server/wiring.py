@@ -1,0 +1,114 @@
+"""The one place where the parts are wired together."""
+
+import asyncio
+from dataclasses import dataclass
+from random import Random
+
+from reach_server.access.delegation import Delegations
+from reach_server.access.sessions import Sessions
+from reach_server.access.signing import Signer
+from reach_server.config.load import Configuration
+from reach_server.durable.outbox import Outbox
+from reach_server.durable.shelf import Shelf
+from reach_server.ledger.ledger import Ledger
+from reach_server.model.clock import Clock
+from reach_server.operations.advance import Advance
+from reach_server.operations.claims import Claims
+from reach_server.operations.operators import Operators
+from reach_server.operations.people import People
+from reach_server.operations.release import Releases
+from reach_server.operations.scheduler import Scheduler
+from reach_server.operations.tasks import Tasks
+from reach_server.operations.tickets import Tickets
+from reach_server.operations.verification import Verification
+from reach_server.operations.webhooks import Webhooks
+from reach_server.pipeline.attempt import Sender
+from reach_server.pipeline.attempts import Attempts
+from reach_server.pipeline.calls import Calls
+from reach_server.pipeline.detached import Detached
+from reach_server.pipeline.fallbacks import Fallbacks
+from reach_server.pipeline.following import Following
+from reach_server.pipeline.gateway import Gateway
+from reach_server.pipeline.inquiries import Inquiries
+from reach_server.pipeline.issuer import Issuer
+from reach_server.pipeline.parking import Parking
+from reach_server.pipeline.recording import Recorder
+from reach_server.pipeline.streams import Streams
+from reach_server.pipeline.writes import Writes
+from reach_server.registry.liveness import Liveness
+from reach_server.routing.permits import Permits
+from reach_server.routing.router import Router
+from reach_server.store.interface import Store
+from reach_server.telemetry.records import Records
+
+
+@dataclass(frozen=True)
+class Parts:
+    gateway: Gateway
+    ledger: Ledger
+    claims: Claims
+    tickets: Tickets
+    tasks: Tasks
+    verification: Verification
+    schedulers: list[Scheduler]
+
+
+def wire(
+    config: Configuration, store: Store, durable: Store, records: Records, clock: Clock, random: Random
+) -> Parts:
+    retention = config.server.key_retention
+    ledger, shelf, outbox = (
+        Ledger(durable, retention, clock),
+        Shelf(durable, retention, clock),
+        Outbox(durable, clock),
+    )
+    parking = Parking(shelf, outbox, clock)
+    gateway = _gateway(config, store, Signer(durable), ledger, parking, Recorder(records, clock), random)
+    operators, tasks = Operators(gateway, records), Tasks(gateway, shelf, ledger)
+    advance = Advance(
+        gateway, shelf, ledger, outbox, People(gateway, parking), Releases(gateway, ledger, parking), tasks
+    )
+    return Parts(
+        gateway,
+        ledger,
+        Claims(gateway, ledger, operators),
+        Tickets(gateway, shelf, operators),
+        tasks,
+        Verification(gateway, ledger, gateway.calls.inquiries),
+        # Two, so that a webhook that hangs cannot hold up a call.
+        [
+            Scheduler(shelf.agenda, advance.step, store, shelf.nudge, clock),
+            Scheduler(outbox.agenda, Webhooks(gateway, outbox).deliver, store, asyncio.Event(), clock),
+        ],
+    )
+
+
+def _gateway(
+    config: Configuration,
+    store: Store,
+    signer: Signer,
+    ledger: Ledger,
+    parking: Parking,
+    recorder: Recorder,
+    random: Random,
+) -> Gateway:
+    clock, streams, liveness = recorder.clock, Streams(), Liveness(store)
+    delegations = Delegations(store, signer, clock)
+    sessions, router = Sessions(store, delegations, clock), Router(clock, random)
+    sender = Sender(router, Issuer(signer, delegations, config.server.callback_base, clock), streams, clock)
+    attempts = Attempts(sender, router, Permits(store, clock), liveness, clock, random)
+    inquiries = Inquiries(attempts, ledger, recorder, clock)
+    calls = Calls(
+        store,
+        sessions,
+        inquiries,
+        Writes(ledger, attempts, inquiries, clock),
+        Fallbacks(attempts, store, clock),
+        parking,
+        Detached(streams, clock),
+        recorder,
+        clock,
+        config.server.max_calls,
+    )
+    following = Following(parking.shelf, ledger, clock)
+    return Gateway(config.snapshot, sessions, liveness, attempts, calls, following, signer, clock)
