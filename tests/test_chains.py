@@ -23,7 +23,7 @@ def helper(new_provider):
 
 @pytest.fixture
 def chain(start, api, helper, monkeypatch):
-    """The agent `helper` serves `hop.N`. It invokes the first of `then`, passes on the rest, and tells what it got."""
+    """The agent `helper` serves `hop.N`: it invokes the first of `then`, and passes on the rest."""
     monkeypatch.setenv("TEST_HELPER_KEY", HELPER_KEY)
 
     def chain(*, root=None, own=None, provider=None, agent=None, hop=None, leaf=None, server=None):

@@ -17,12 +17,12 @@ from tests.support.programs import PATH, ROOT, listening, need, running
 from tests.support.provider import free_port
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PORTS = {usual: str(free_port()) for usual in ("7400", "8080", "9001")}
+PORTS = {usual: str(free_port()) for usual in ("7400", "8080", "9001", "9201", "9202", "9203")}
 SHELL = {"executable": "bash", "shell": True, "text": True, "env": os.environ | {"PATH": PATH}}
 
 
 def on_free_ports(text):
-    return re.sub(r"\b(7400|8080|9001)\b", lambda port: PORTS[port[0]], text)
+    return re.sub(rf"\b({'|'.join(PORTS)})\b", lambda port: PORTS[port[0]], text)
 
 
 def blocks(page, language):
@@ -84,10 +84,12 @@ def test_yaml_examples(tmp_path, page):
         assert config.warnings == []
 
 
-@pytest.mark.parametrize(("index", "name", "port"), [(0, "httpbin", "8080"), (1, "supervisor", "9001")])
+@pytest.mark.parametrize(
+    ("index", "name", "port"), [(0, "httpbin", "8080"), (1, "supervisor", "9001"), (2, "support", "9203")]
+)
 def test_examples_reach_real_programs(tmp_path, index, name, port):
     folder = shutil.copytree(
-        ROOT / "examples" / name, tmp_path / "examples" / name, ignore=lambda *_: [".reach"]
+        ROOT / "examples" / name, tmp_path / "examples" / name, ignore=lambda *_: [".reach", "__pycache__"]
     )
     for file in folder.iterdir():
         file.write_text(on_free_ports(file.read_text()))
@@ -96,14 +98,20 @@ def test_examples_reach_real_programs(tmp_path, index, name, port):
     setup = "\n".join(line for line in start.splitlines() if not line.endswith("&"))
 
     def available():
-        return (
-            " available"
-            in subprocess.run(f"{setup}\nreach discover", cwd=tmp_path, capture_output=True, **SHELL).stdout
-        )
+        discover = f"{setup}\nreach discover" + " --agent customer-service" * (name == "support")
+        listed = subprocess.run(discover, cwd=tmp_path, capture_output=True, **SHELL).stdout
+        return " available" in listed and "unavailable" not in listed
 
     with in_background(start, tmp_path):
         eventually(lambda: listening(PORTS[port]) and available(), 40)
         check_console(blocks(page, "console")[index], setup, tmp_path)
+
+
+def test_the_support_examples_contracts_are_those_of_its_functions():
+    folder = ROOT / "examples/support"
+    command = [sys.executable, folder / "back_office.py", "contracts"]
+    printed = subprocess.check_output(command, env=os.environ | {"BACK_OFFICE_KEY": "any"}, text=True)
+    assert (folder / "reach.yaml").read_text().partition("\ncapabilities:\n")[2] == printed
 
 
 def test_a_legacy_xml_operation_takes_under_thirty_lines():

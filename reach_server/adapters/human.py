@@ -21,15 +21,19 @@ class Desk(Settings):
         return not self.operators or operator in self.operators
 
 
+class HumanNode(Settings):
+    pass
+
+
 class HumanAdapter(Adapter):
     provider_settings = Desk
-    node_settings = Settings
+    node_settings = HumanNode
     modes = frozenset({Mode.UNARY, Mode.TASK})
 
     def __init__(self, settings: Desk, clock: Clock) -> None:
         pass
 
-    def route(self, settings: Settings, declared: Collection[str], mode: Mode) -> Route:
+    def route(self, settings: HumanNode, declared: Collection[str], mode: Mode) -> Route:
         return _ask
 
     async def is_healthy(self, url: str) -> bool:

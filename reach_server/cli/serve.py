@@ -1,6 +1,7 @@
 """`reach serve` and `reach demo`."""
 
 from collections.abc import Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,9 +41,14 @@ def demo(keep: bool, port: int) -> None:
 
 async def _serve(config: "Configuration") -> None:
     import gc
+    import resource
 
     from reach_server.app import serving
 
+    # Each open stream is a socket, and the usual limit is 1,024.
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(most, 1 << 16)), most))
     stopped = _on_signal()
     async with serving(config) as address:
         # What start-up built lives for ever, and a call leaves almost no cycles to collect.

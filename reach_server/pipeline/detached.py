@@ -23,7 +23,7 @@ class Detached:
         """Its caller only stops waiting. A stream is then closed, and what that means is stored."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._forget)
         try:
             async with asyncio.timeout(call.deadline and call.deadline - self.clock()):
                 return await asyncio.shield(task)
@@ -33,6 +33,11 @@ class Detached:
             if not task.done():
                 call.abandon()
                 self.streams.close(call.id, "The caller went away.")
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # It is in the record, and asyncio need not log that nobody asked for it.
 
 
 def _out_of_time(call: Call, effect: Effect) -> ReachError:
