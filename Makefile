@@ -53,4 +53,4 @@ experiment: install
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \
-		--custom-compile-command "make lock" --group dev --output-file requirements.lock pyproject.toml
+		--custom-compile-command "make lock" --all-extras --group dev --output-file requirements.lock pyproject.toml

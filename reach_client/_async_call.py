@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -40,12 +41,16 @@ class AsyncCall(CallState["AsyncSession"]):
 
     async def status(self) -> CallStatus:
         """Of a durable call."""
-        return await self._ask("GetCall", pb.GetCallRequest(call_id=self.id))
+        return await self._ask(
+            "GetCall", pb.GetCallRequest(call_id=self.id, max_result_tokens=self._max_result_tokens)
+        )
 
     async def cancel(self) -> CallStatus:
         """The status says whether this came in time."""
         if self._durable:
-            return await self._ask("CancelCall", pb.CancelCallRequest(call_id=self.id))
+            return await self._ask(
+                "CancelCall", pb.CancelCallRequest(call_id=self.id, max_result_tokens=self._max_result_tokens)
+            )
         return self._close_stream()
 
     async def _wait(self, timeout: float | None) -> Result:
@@ -55,6 +60,7 @@ class AsyncCall(CallState["AsyncSession"]):
             if self._stream:
                 self._close_stream()
             raise
+        self._result = self._result and await self._session._whole(self._result)
         return self._finish(chunks, stacklevel=2)
 
     async def _streamed(self) -> AsyncIterator[pb.InvokeResponse]:
@@ -93,7 +99,8 @@ class AsyncCall(CallState["AsyncSession"]):
                 stream.cancel()
 
     async def _ask(self, method: str, request: Any) -> CallStatus:
-        return to_status((await self._authorised(method, request, wire.CONTROL_TIMEOUT))[1].call)
+        status = to_status((await self._authorised(method, request, wire.CONTROL_TIMEOUT))[1].call)
+        return replace(status, result=status.result and await self._session._whole(status.result))
 
     async def _authorised(self, method: str, request: Any, timeout: float | None) -> tuple[Any, Any]:
         """The RPC and its first answer."""

@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from typing import TYPE_CHECKING, Self, TypeVar, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import grpc
 
@@ -11,7 +12,7 @@ from reach_client import _wire as wire
 from reach_client._async_call import AsyncCall
 from reach_client._call_state import deadline_in, time_left
 from reach_client._errors import ReachError, Unauthenticated, from_rpc_error
-from reach_client._types import Capability, Result, to_capability
+from reach_client._types import Capability, Catalogue, Memory, Page, Result, to_capability, to_memory, to_page
 from reach_client.v1 import reach_pb2 as pb
 from reach_client.v1.reach_pb2_grpc import ReachServiceStub
 
@@ -48,18 +49,45 @@ class AsyncSession(wire.SessionState[grpc.aio.Channel]):
                     pb.EndSessionRequest(), metadata=token, timeout=wire.CONTROL_TIMEOUT
                 )
 
-    async def discover(self) -> list[Capability]:
-        """Everything that this session may invoke."""
-        found: list[Capability] = []
-        request = pb.DiscoverRequest()
-        while True:
-            page = await self._call(
-                lambda token: self._stub.Discover(request, metadata=token, timeout=wire.CONTROL_TIMEOUT)
-            )
-            found += map(to_capability, page.capabilities)
-            if not page.next_page_token:
-                return found
-            request.page_token = page.next_page_token
+    async def discover(self, query: str = "", count: int = 10) -> list[Capability]:
+        """Everything that this session may invoke, or with a `query`, the `count` best matches."""
+        if not query:
+            return list((await self._list(known_version="")).capabilities)
+        found = await self._ask("Discover", pb.DiscoverRequest(query=query, page_size=count))
+        return list(map(to_capability, found.capabilities))
+
+    async def catalogue(self) -> Catalogue:
+        """What `discover` lists. It is fetched again only when its version has changed."""
+        return await self._list(self._catalogue.version)
+
+    async def read_result(
+        self,
+        result_ref: str,
+        select: str = "",
+        *,
+        page_size: int = 0,
+        page_token: str = "",
+        max_result_tokens: int | None = None,
+    ) -> Page:
+        """From the whole of a trimmed output. `select` is JMESPath, and an array comes in pages."""
+        request = pb.ReadResultRequest(
+            result_ref=result_ref,
+            select=select,
+            page_size=page_size,
+            page_token=page_token,
+            max_result_tokens=max_result_tokens,
+        )
+        return await self._read(request)
+
+    async def recall(
+        self, intent: str = "", *, count: int = 5, max_result_tokens: int = 1000
+    ) -> list[Memory]:
+        """The calls and notes of this session that bear most on `intent`."""
+        request = pb.RecallRequest(intent=intent, count=count, max_result_tokens=max_result_tokens)
+        return list(map(to_memory, (await self._ask("Recall", request)).memories))
+
+    async def add_note(self, text: str, call_id: str = "") -> None:
+        await self._ask("AddNote", pb.AddNoteRequest(text=text, call_id=call_id))
 
     async def invoke(
         self,
@@ -68,10 +96,17 @@ class AsyncSession(wire.SessionState[grpc.aio.Channel]):
         *,
         idempotency_key: str = "",
         timeout: float | None = None,
+        max_result_tokens: int | None = None,
     ) -> Result:
         """`arguments` is a mapping, or the model's JSON text as it came. Raises `ReachError`."""
         deadline = deadline_in(timeout)
-        call = await self.start(capability, arguments, idempotency_key=idempotency_key, timeout=timeout)
+        call = await self.start(
+            capability,
+            arguments,
+            idempotency_key=idempotency_key,
+            timeout=timeout,
+            max_result_tokens=max_result_tokens,
+        )
         return await call._wait(time_left(deadline))
 
     async def start(
@@ -81,11 +116,12 @@ class AsyncSession(wire.SessionState[grpc.aio.Channel]):
         *,
         idempotency_key: str = "",
         timeout: float | None = None,
+        max_result_tokens: int | None = None,
         webhook: str = "",
     ) -> AsyncCall:
         """Returns at the call's first event. `timeout` bounds the call unless it becomes a durable one."""
-        request = wire.invoke_request(capability, arguments, idempotency_key, webhook)
-        call = AsyncCall(self, request=request)
+        request = wire.invoke_request(capability, arguments, idempotency_key, webhook, max_result_tokens)
+        call = AsyncCall(self, request=request, max_result_tokens=max_result_tokens)
 
         async def send(token: wire.Metadata) -> None:
             stream = self._stub.Invoke(request, metadata=token, timeout=timeout)
@@ -94,9 +130,38 @@ class AsyncSession(wire.SessionState[grpc.aio.Channel]):
         await self._call(send, may_write=True)
         return call
 
-    def follow(self, call_id: str, after: int = 0) -> AsyncCall:
+    def follow(self, call_id: str, after: int = 0, *, max_result_tokens: int | None = None) -> AsyncCall:
         """A durable call of this agent and user, from any session. `after` is the last `sequence` seen."""
-        return AsyncCall(self, call_id, after)
+        return AsyncCall(self, call_id, after, max_result_tokens=max_result_tokens)
+
+    async def _list(self, known_version: str) -> Catalogue:
+        pages = [await self._ask("Discover", pb.DiscoverRequest(page_size=1000, known_version=known_version))]
+        if known_version and pages[0].catalogue_version == known_version:
+            return self._catalogue
+        while token := pages[-1].next_page_token:
+            pages.append(await self._ask("Discover", pb.DiscoverRequest(page_size=1000, page_token=token)))
+        capabilities = tuple(to_capability(one) for page in pages for one in page.capabilities)
+        self._catalogue = Catalogue(version=pages[0].catalogue_version, capabilities=capabilities)
+        return self._catalogue
+
+    async def _read(self, request: pb.ReadResultRequest) -> Page:
+        parts = [await self._ask("ReadResult", request)]
+        while parts[-1].is_fragment and parts[-1].next_page_token:
+            request.page_token = parts[-1].next_page_token
+            parts.append(await self._ask("ReadResult", request))
+        return to_page(parts)
+
+    async def _whole(self, result: Result) -> Result:
+        """Fetches an output that one message could not hold."""
+        if result.output_json:
+            return result
+        page = await self._read(pb.ReadResultRequest(result_ref=result.result_ref, as_fragments=True))
+        notices = tuple(notice for notice in result.notices if notice.kind != "trimmed")
+        return replace(result, output_json=page.output_json, result_ref="", notices=notices)
+
+    async def _ask(self, method: str, request: Any) -> Any:
+        send = getattr(self._stub, method)
+        return await self._call(lambda token: send(request, metadata=token, timeout=wire.CONTROL_TIMEOUT))
 
     async def _shake_hands(self) -> pb.HandshakeResponse:
         try:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -38,16 +39,22 @@ class Call(CallState["Session"]):
 
     def status(self) -> CallStatus:
         """Of a durable call."""
-        return self._ask("GetCall", pb.GetCallRequest(call_id=self.id))
+        return self._ask(
+            "GetCall", pb.GetCallRequest(call_id=self.id, max_result_tokens=self._max_result_tokens)
+        )
 
     def cancel(self) -> CallStatus:
         """The status says whether this came in time."""
         if self._durable:
-            return self._ask("CancelCall", pb.CancelCallRequest(call_id=self.id))
+            return self._ask(
+                "CancelCall", pb.CancelCallRequest(call_id=self.id, max_result_tokens=self._max_result_tokens)
+            )
         return self._close_stream()
 
     def _wait(self, timeout: float | None) -> Result:
-        return self._finish([event for event in self.events(timeout) if event.kind == "chunk"], stacklevel=2)
+        chunks = [event for event in self.events(timeout) if event.kind == "chunk"]
+        self._result = self._result and self._session._whole(self._result)
+        return self._finish(chunks, stacklevel=2)
 
     def _streamed(self) -> Iterator[pb.InvokeResponse]:
         try:
@@ -80,7 +87,8 @@ class Call(CallState["Session"]):
                 stream.cancel()
 
     def _ask(self, method: str, request: Any) -> CallStatus:
-        return to_status(self._authorised(method, request, wire.CONTROL_TIMEOUT)[1].call)
+        status = to_status(self._authorised(method, request, wire.CONTROL_TIMEOUT)[1].call)
+        return replace(status, result=status.result and self._session._whole(status.result))
 
     def _authorised(self, method: str, request: Any, timeout: float | None) -> tuple[Any, Any]:
         """The RPC and its first answer."""

@@ -25,13 +25,19 @@ RECONNECT_WAIT = 0.25
 
 class CallState(Generic[AnySession]):
     def __init__(
-        self, session: AnySession, call_id: str = "", after: int = 0, request: pb.InvokeRequest | None = None
+        self,
+        session: AnySession,
+        call_id: str = "",
+        after: int = 0,
+        request: pb.InvokeRequest | None = None,
+        max_result_tokens: int | None = None,
     ) -> None:
         self._session = session
         self.id = call_id
         self.trace_id = ""
         self._sequence = after
         self._request = request
+        self._max_result_tokens = max_result_tokens
         self._durable = request is None
         self._stream: Any = None
         """The Invoke itself, for as long as a stream's chunks come on it."""
@@ -59,7 +65,9 @@ class CallState(Generic[AnySession]):
         return to_event(response)
 
     def _watch_request(self) -> pb.WatchCallRequest:
-        return pb.WatchCallRequest(call_id=self.id, after_sequence=self._sequence)
+        return pb.WatchCallRequest(
+            call_id=self.id, after_sequence=self._sequence, max_result_tokens=self._max_result_tokens
+        )
 
     def _error_of(self, failure: Any) -> ReachError:
         error = from_rpc_error(failure, may_have_written=True)

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Self, TypeVar
+from dataclasses import replace
+from typing import Any, Self, TypeVar
 
 import grpc
 
@@ -11,7 +12,7 @@ from reach_client import _wire as wire
 from reach_client._call import Call
 from reach_client._call_state import deadline_in, time_left
 from reach_client._errors import ReachError, Unauthenticated, from_rpc_error
-from reach_client._types import Capability, Result, to_capability
+from reach_client._types import Capability, Catalogue, Memory, Page, Result, to_capability, to_memory, to_page
 from reach_client.v1 import reach_pb2 as pb
 from reach_client.v1.reach_pb2_grpc import ReachServiceStub
 
@@ -40,18 +41,43 @@ class Session(wire.SessionState[grpc.Channel]):
             token, self._token = wire.bearer(self._token), ""
             self._stub.EndSession(pb.EndSessionRequest(), metadata=token, timeout=wire.CONTROL_TIMEOUT)
 
-    def discover(self) -> list[Capability]:
-        """Everything that this session may invoke."""
-        found: list[Capability] = []
-        request = pb.DiscoverRequest()
-        while True:
-            page = self._call(
-                lambda token: self._stub.Discover(request, metadata=token, timeout=wire.CONTROL_TIMEOUT)
-            )
-            found += map(to_capability, page.capabilities)
-            if not page.next_page_token:
-                return found
-            request.page_token = page.next_page_token
+    def discover(self, query: str = "", count: int = 10) -> list[Capability]:
+        """Everything that this session may invoke, or with a `query`, the `count` best matches."""
+        if not query:
+            return list((self._list(known_version="")).capabilities)
+        found = self._ask("Discover", pb.DiscoverRequest(query=query, page_size=count))
+        return list(map(to_capability, found.capabilities))
+
+    def catalogue(self) -> Catalogue:
+        """What `discover` lists. It is fetched again only when its version has changed."""
+        return self._list(self._catalogue.version)
+
+    def read_result(
+        self,
+        result_ref: str,
+        select: str = "",
+        *,
+        page_size: int = 0,
+        page_token: str = "",
+        max_result_tokens: int | None = None,
+    ) -> Page:
+        """From the whole of a trimmed output. `select` is JMESPath, and an array comes in pages."""
+        request = pb.ReadResultRequest(
+            result_ref=result_ref,
+            select=select,
+            page_size=page_size,
+            page_token=page_token,
+            max_result_tokens=max_result_tokens,
+        )
+        return self._read(request)
+
+    def recall(self, intent: str = "", *, count: int = 5, max_result_tokens: int = 1000) -> list[Memory]:
+        """The calls and notes of this session that bear most on `intent`."""
+        request = pb.RecallRequest(intent=intent, count=count, max_result_tokens=max_result_tokens)
+        return list(map(to_memory, (self._ask("Recall", request)).memories))
+
+    def add_note(self, text: str, call_id: str = "") -> None:
+        self._ask("AddNote", pb.AddNoteRequest(text=text, call_id=call_id))
 
     def invoke(
         self,
@@ -60,10 +86,17 @@ class Session(wire.SessionState[grpc.Channel]):
         *,
         idempotency_key: str = "",
         timeout: float | None = None,
+        max_result_tokens: int | None = None,
     ) -> Result:
         """`arguments` is a mapping, or the model's JSON text as it came. Raises `ReachError`."""
         deadline = deadline_in(timeout)
-        call = self.start(capability, arguments, idempotency_key=idempotency_key, timeout=timeout)
+        call = self.start(
+            capability,
+            arguments,
+            idempotency_key=idempotency_key,
+            timeout=timeout,
+            max_result_tokens=max_result_tokens,
+        )
         return call._wait(time_left(deadline))
 
     def start(
@@ -73,11 +106,12 @@ class Session(wire.SessionState[grpc.Channel]):
         *,
         idempotency_key: str = "",
         timeout: float | None = None,
+        max_result_tokens: int | None = None,
         webhook: str = "",
     ) -> Call:
         """Returns at the call's first event. `timeout` bounds the call unless it becomes a durable one."""
-        request = wire.invoke_request(capability, arguments, idempotency_key, webhook)
-        call = Call(self, request=request)
+        request = wire.invoke_request(capability, arguments, idempotency_key, webhook, max_result_tokens)
+        call = Call(self, request=request, max_result_tokens=max_result_tokens)
 
         def send(token: wire.Metadata) -> None:
             stream = self._stub.Invoke(request, metadata=token, timeout=timeout)
@@ -86,9 +120,38 @@ class Session(wire.SessionState[grpc.Channel]):
         self._call(send, may_write=True)
         return call
 
-    def follow(self, call_id: str, after: int = 0) -> Call:
+    def follow(self, call_id: str, after: int = 0, *, max_result_tokens: int | None = None) -> Call:
         """A durable call of this agent and user, from any session. `after` is the last `sequence` seen."""
-        return Call(self, call_id, after)
+        return Call(self, call_id, after, max_result_tokens=max_result_tokens)
+
+    def _list(self, known_version: str) -> Catalogue:
+        pages = [self._ask("Discover", pb.DiscoverRequest(page_size=1000, known_version=known_version))]
+        if known_version and pages[0].catalogue_version == known_version:
+            return self._catalogue
+        while token := pages[-1].next_page_token:
+            pages.append(self._ask("Discover", pb.DiscoverRequest(page_size=1000, page_token=token)))
+        capabilities = tuple(to_capability(one) for page in pages for one in page.capabilities)
+        self._catalogue = Catalogue(version=pages[0].catalogue_version, capabilities=capabilities)
+        return self._catalogue
+
+    def _read(self, request: pb.ReadResultRequest) -> Page:
+        parts = [self._ask("ReadResult", request)]
+        while parts[-1].is_fragment and parts[-1].next_page_token:
+            request.page_token = parts[-1].next_page_token
+            parts.append(self._ask("ReadResult", request))
+        return to_page(parts)
+
+    def _whole(self, result: Result) -> Result:
+        """Fetches an output that one message could not hold."""
+        if result.output_json:
+            return result
+        page = self._read(pb.ReadResultRequest(result_ref=result.result_ref, as_fragments=True))
+        notices = tuple(notice for notice in result.notices if notice.kind != "trimmed")
+        return replace(result, output_json=page.output_json, result_ref="", notices=notices)
+
+    def _ask(self, method: str, request: Any) -> Any:
+        send = getattr(self._stub, method)
+        return self._call(lambda token: send(request, metadata=token, timeout=wire.CONTROL_TIMEOUT))
 
     def _shake_hands(self) -> pb.HandshakeResponse:
         try:

@@ -39,6 +39,15 @@ class Capability:
     output_schema: Any
     groups: tuple[str, ...]
     available: bool
+    max_result_tokens: int | None = None
+    withholds_key: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Catalogue:
+    version: str
+    capabilities: tuple[Capability, ...]
+    """Their `available` is as it was when this version was fetched."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +92,8 @@ class Result:
     remaining_budget: Budget
     call_id: str
     trace_id: str
+    result_ref: str = ""
+    """Set if the output was trimmed. `read_result` takes it."""
     chunks: tuple[Any, ...] = ()
     """The data of a stream's chunks, bar those that were read before the result was asked for."""
 
@@ -156,7 +167,52 @@ def _progress(message: pb.Progress) -> dict[str, Any]:
     }
 
 
-def to_notices(message: pb.Result | pb.Accepted) -> tuple[Notice, ...]:
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    output_json: str
+    next_page_token: str
+    total_items: int | None
+    notices: tuple[Notice, ...]
+
+    @cached_property
+    def output(self) -> Any:
+        return _parse(self.output_json)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    call_id: str
+    capability: str
+    status: str
+    arguments: Any
+    output: Any
+    result_ref: str
+    notes: tuple[str, ...]
+
+
+def to_page(parts: list[pb.ReadResultResponse]) -> Page:
+    """One response, or all of the fragments of one value."""
+    return Page(
+        output_json="".join(part.output_json for part in parts),
+        next_page_token=parts[-1].next_page_token,
+        total_items=parts[-1].total_items if parts[-1].HasField("total_items") else None,
+        notices=to_notices(parts[-1]),
+    )
+
+
+def to_memory(message: pb.Memory) -> Memory:
+    return Memory(
+        call_id=message.call_id,
+        capability=message.capability,
+        status=message.status,
+        arguments=_parse(message.arguments_json or "null"),
+        output=_parse(message.output_json or "null"),
+        result_ref=message.result_ref,
+        notes=tuple(message.notes),
+    )
+
+
+def to_notices(message: pb.Result | pb.Accepted | pb.ReadResultResponse) -> tuple[Notice, ...]:
     return tuple(
         Notice(kind=_word(pb.Notice.Kind, notice.kind), path=notice.path, message=notice.message)
         for notice in message.notices
@@ -174,6 +230,8 @@ def to_capability(message: pb.Capability) -> Capability:
         output_schema=_parse(message.output_schema_json or "null"),
         groups=tuple(message.groups),
         available=message.available,
+        max_result_tokens=message.max_result_tokens or None,
+        withholds_key=message.withholds_key,
     )
 
 
@@ -206,6 +264,7 @@ def to_result(response: pb.InvokeResponse | pb.CallStatus) -> Result:
         attempts=result.attempts,
         notices=to_notices(result),
         replayed=result.replayed,
+        result_ref=result.result_ref,
         degraded=_to_degradation(result.degraded) if result.HasField("degraded") else None,
         remaining_budget=to_budget(result.remaining_budget),
         call_id=response.call_id,

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from reach_client._types import Budget, from_budget
+from reach_client._types import Budget, Catalogue, from_budget
 from reach_client.v1 import reach_pb2 as pb
 
 Channel = TypeVar("Channel")
@@ -35,13 +35,17 @@ def bearer(credential: str) -> Metadata:
 
 
 def invoke_request(
-    capability: str, arguments: Arguments, idempotency_key: str, webhook: str
+    capability: str, arguments: Arguments, idempotency_key: str, webhook: str, max_result_tokens: int | None
 ) -> pb.InvokeRequest:
     if not isinstance(arguments, str):
         _refuse_non_finite(arguments := dict(arguments or {}))
     text = arguments if isinstance(arguments, str) else dump(arguments).decode()
     return pb.InvokeRequest(
-        capability=capability, arguments_json=text, idempotency_key=idempotency_key, webhook=webhook
+        capability=capability,
+        arguments_json=text,
+        idempotency_key=idempotency_key,
+        webhook=webhook,
+        max_result_tokens=max_result_tokens,
     )
 
 
@@ -66,6 +70,7 @@ class SessionState(Generic[Channel]):
         capabilities: Sequence[str] = (),
         budget: Budget | None = None,
         call_token: str = "",
+        budget_scope: str = "",
     ) -> None:
         """`gateway` is HOST:PORT, or a gRPC channel of your own, which the session leaves open."""
         self.id = ""
@@ -78,9 +83,11 @@ class SessionState(Generic[Channel]):
             capabilities=capabilities,
             budget=from_budget(budget or Budget()),
             call_token=call_token,
+            budget_scope=budget_scope,
         )
         self._token = ""
         self._renew_at = 0.0
+        self._catalogue = Catalogue(version="", capabilities=())
 
     def _accept(self, granted: pb.HandshakeResponse | pb.RenewSessionResponse) -> None:
         lifetime = granted.expire_time.ToMilliseconds() / 1000 - time.time()

@@ -202,6 +202,7 @@ class HandshakeRequest(google.protobuf.message.Message):
     BUDGET_FIELD_NUMBER: builtins.int
     CAPABILITIES_FIELD_NUMBER: builtins.int
     CALL_TOKEN_FIELD_NUMBER: builtins.int
+    BUDGET_SCOPE_FIELD_NUMBER: builtins.int
     agent_id: builtins.str
     """The agent's name in the gateway's configuration. Empty means the one agent that has this key."""
     user_id: builtins.str
@@ -210,6 +211,8 @@ class HandshakeRequest(google.protobuf.message.Message):
     """From the `Reach-Call-Token` header of a call that this agent serves. It opens a child session, which
     inherits that call's user, budget, deadline and trace, and may do only what all callers above it may.
     """
+    budget_scope: builtins.str
+    """Sessions of one agent and user that give the same name here share one budget, also one after another."""
     @property
     def roles(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """A subset of the agent's roles. Empty asks for all of them."""
@@ -231,9 +234,10 @@ class HandshakeRequest(google.protobuf.message.Message):
         budget: global___Budget | None = ...,
         capabilities: collections.abc.Iterable[builtins.str] | None = ...,
         call_token: builtins.str = ...,
+        budget_scope: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["budget", b"budget"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "budget", b"budget", "call_token", b"call_token", "capabilities", b"capabilities", "roles", b"roles", "user_id", b"user_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_id", b"agent_id", "budget", b"budget", "budget_scope", b"budget_scope", "call_token", b"call_token", "capabilities", b"capabilities", "roles", b"roles", "user_id", b"user_id"]) -> None: ...
 
 global___HandshakeRequest = HandshakeRequest
 
@@ -375,22 +379,26 @@ class DiscoverRequest(google.protobuf.message.Message):
     QUERY_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    KNOWN_VERSION_FIELD_NUMBER: builtins.int
     query: builtins.str
     """What the agent wants to do, in plain words. Empty lists everything, by name.
-    This version does not rank, and lists everything for any query.
+    Otherwise the best matches come first.
     """
     page_size: builtins.int
     """100 if unset, and at most 1,000. A page of large contracts can be shorter."""
     page_token: builtins.str
     """The `next_page_token` of the page before."""
+    known_version: builtins.str
+    """A `catalogue_version` that the caller has the listing of. If it still holds, nothing is listed."""
     def __init__(
         self,
         *,
         query: builtins.str = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        known_version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "query", b"query"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["known_version", b"known_version", "page_size", b"page_size", "page_token", b"page_token", "query", b"query"]) -> None: ...
 
 global___DiscoverRequest = DiscoverRequest
 
@@ -400,8 +408,11 @@ class DiscoverResponse(google.protobuf.message.Message):
 
     CAPABILITIES_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    CATALOGUE_VERSION_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
+    catalogue_version: builtins.str
+    """Two sessions with the same version are shown the same, bar `available`."""
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Capability]:
         """One page of what the session may invoke."""
@@ -411,8 +422,9 @@ class DiscoverResponse(google.protobuf.message.Message):
         *,
         capabilities: collections.abc.Iterable[global___Capability] | None = ...,
         next_page_token: builtins.str = ...,
+        catalogue_version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "next_page_token", b"next_page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities", "catalogue_version", b"catalogue_version", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___DiscoverResponse = DiscoverResponse
 
@@ -431,6 +443,8 @@ class Capability(google.protobuf.message.Message):
     GROUPS_FIELD_NUMBER: builtins.int
     AVAILABLE_FIELD_NUMBER: builtins.int
     MODE_FIELD_NUMBER: builtins.int
+    MAX_RESULT_TOKENS_FIELD_NUMBER: builtins.int
+    WITHHOLDS_KEY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """What to put in `InvokeRequest.capability`."""
     version: builtins.str
@@ -447,6 +461,10 @@ class Capability(google.protobuf.message.Message):
     """Whether one of those groups has a node that can take a call now."""
     mode: global___Mode.ValueType
     """How its answer comes."""
+    max_result_tokens: builtins.int
+    """The limit to ask for on behalf of a model, if the capability has its own."""
+    withholds_key: builtins.bool
+    """A model should not be offered an idempotency key, with which it could repeat a write on purpose."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Only the provider groups that this session may use."""
@@ -463,8 +481,12 @@ class Capability(google.protobuf.message.Message):
         groups: collections.abc.Iterable[builtins.str] | None = ...,
         available: builtins.bool = ...,
         mode: global___Mode.ValueType = ...,
+        max_result_tokens: builtins.int | None = ...,
+        withholds_key: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["available", b"available", "description", b"description", "effect", b"effect", "groups", b"groups", "input_schema_json", b"input_schema_json", "mode", b"mode", "name", b"name", "output_schema_json", b"output_schema_json", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "max_result_tokens", b"max_result_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "available", b"available", "description", b"description", "effect", b"effect", "groups", b"groups", "input_schema_json", b"input_schema_json", "max_result_tokens", b"max_result_tokens", "mode", b"mode", "name", b"name", "output_schema_json", b"output_schema_json", "version", b"version", "withholds_key", b"withholds_key"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_result_tokens", b"_max_result_tokens"]) -> typing.Literal["max_result_tokens"] | None: ...
 
 global___Capability = Capability
 
@@ -487,7 +509,9 @@ class InvokeRequest(google.protobuf.message.Message):
     gets the first outcome. Without one, a write is known by its arguments. A read ignores it.
     """
     max_result_tokens: builtins.int
-    """Trims the output to fit. This version does not trim, and returns every output whole."""
+    """Trims the output to fit: at least 50. Unset returns it whole; an output too large for one message
+    then comes as a `result_ref` alone.
+    """
     webhook: builtins.str
     """One of the agent's configured webhooks, to be told at the end. It makes any call a durable one."""
     @property
@@ -828,14 +852,20 @@ class GetCallRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CALL_ID_FIELD_NUMBER: builtins.int
+    MAX_RESULT_TOKENS_FIELD_NUMBER: builtins.int
     call_id: builtins.str
     """From its `accepted` event."""
+    max_result_tokens: builtins.int
+    """As in InvokeRequest."""
     def __init__(
         self,
         *,
         call_id: builtins.str = ...,
+        max_result_tokens: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["call_id", b"call_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "max_result_tokens", b"max_result_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "call_id", b"call_id", "max_result_tokens", b"max_result_tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_result_tokens", b"_max_result_tokens"]) -> typing.Literal["max_result_tokens"] | None: ...
 
 global___GetCallRequest = GetCallRequest
 
@@ -864,17 +894,23 @@ class WatchCallRequest(google.protobuf.message.Message):
 
     CALL_ID_FIELD_NUMBER: builtins.int
     AFTER_SEQUENCE_FIELD_NUMBER: builtins.int
+    MAX_RESULT_TOKENS_FIELD_NUMBER: builtins.int
     call_id: builtins.str
     """From its `accepted` event."""
     after_sequence: builtins.int
     """The last `sequence` that the watcher has had. 0 asks for every event."""
+    max_result_tokens: builtins.int
+    """As in InvokeRequest."""
     def __init__(
         self,
         *,
         call_id: builtins.str = ...,
         after_sequence: builtins.int = ...,
+        max_result_tokens: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["after_sequence", b"after_sequence", "call_id", b"call_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "max_result_tokens", b"max_result_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "after_sequence", b"after_sequence", "call_id", b"call_id", "max_result_tokens", b"max_result_tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_result_tokens", b"_max_result_tokens"]) -> typing.Literal["max_result_tokens"] | None: ...
 
 global___WatchCallRequest = WatchCallRequest
 
@@ -902,14 +938,20 @@ class CancelCallRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CALL_ID_FIELD_NUMBER: builtins.int
+    MAX_RESULT_TOKENS_FIELD_NUMBER: builtins.int
     call_id: builtins.str
     """From its `accepted` event."""
+    max_result_tokens: builtins.int
+    """As in InvokeRequest."""
     def __init__(
         self,
         *,
         call_id: builtins.str = ...,
+        max_result_tokens: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["call_id", b"call_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "max_result_tokens", b"max_result_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "call_id", b"call_id", "max_result_tokens", b"max_result_tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_result_tokens", b"_max_result_tokens"]) -> typing.Literal["max_result_tokens"] | None: ...
 
 global___CancelCallRequest = CancelCallRequest
 
@@ -1048,14 +1090,20 @@ class ReadResultRequest(google.protobuf.message.Message):
     SELECT_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    MAX_RESULT_TOKENS_FIELD_NUMBER: builtins.int
+    AS_FRAGMENTS_FIELD_NUMBER: builtins.int
     result_ref: builtins.str
     """From a `Result`."""
     select: builtins.str
     """A JMESPath expression over the whole output. Empty selects all of it."""
     page_size: builtins.int
-    """The most items to return."""
+    """The most items to return, if the selection is an array. Unset is as many as fit."""
     page_token: builtins.str
     """The `next_page_token` of the page before."""
+    max_result_tokens: builtins.int
+    """A page then has as many items as fit, and what cannot be paged is trimmed, with a notice."""
+    as_fragments: builtins.bool
+    """Asks for fragments, whatever the selection is."""
     def __init__(
         self,
         *,
@@ -1063,8 +1111,12 @@ class ReadResultRequest(google.protobuf.message.Message):
         select: builtins.str = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        max_result_tokens: builtins.int | None = ...,
+        as_fragments: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "result_ref", b"result_ref", "select", b"select"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "max_result_tokens", b"max_result_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "as_fragments", b"as_fragments", "max_result_tokens", b"max_result_tokens", "page_size", b"page_size", "page_token", b"page_token", "result_ref", b"result_ref", "select", b"select"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_result_tokens", b"_max_result_tokens"]) -> typing.Literal["max_result_tokens"] | None: ...
 
 global___ReadResultRequest = ReadResultRequest
 
@@ -1074,19 +1126,155 @@ class ReadResultResponse(google.protobuf.message.Message):
 
     OUTPUT_JSON_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    IS_FRAGMENT_FIELD_NUMBER: builtins.int
+    TOTAL_ITEMS_FIELD_NUMBER: builtins.int
+    NOTICES_FIELD_NUMBER: builtins.int
     output_json: builtins.str
-    """One page of the selection, as JSON."""
+    """The selection as JSON, or of an array, the items on this page."""
     next_page_token: builtins.str
     """Empty on the last page."""
+    is_fragment: builtins.bool
+    """The selection is too large for one message, and cannot be paged by items. Join every page's
+    `output_json` to get its text. Never set with `max_result_tokens`.
+    """
+    total_items: builtins.int
+    """The length of the selection, if it is an array."""
+    @property
+    def notices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Notice]:
+        """Says what was left out, if this page was trimmed."""
+
     def __init__(
         self,
         *,
         output_json: builtins.str = ...,
         next_page_token: builtins.str = ...,
+        is_fragment: builtins.bool = ...,
+        total_items: builtins.int | None = ...,
+        notices: collections.abc.Iterable[global___Notice] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "output_json", b"output_json"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_total_items", b"_total_items", "total_items", b"total_items"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_total_items", b"_total_items", "is_fragment", b"is_fragment", "next_page_token", b"next_page_token", "notices", b"notices", "output_json", b"output_json", "total_items", b"total_items"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_total_items", b"_total_items"]) -> typing.Literal["total_items"] | None: ...
 
 global___ReadResultResponse = ReadResultResponse
+
+@typing.final
+class RecallRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INTENT_FIELD_NUMBER: builtins.int
+    MAX_RESULT_TOKENS_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    intent: builtins.str
+    """What the agent is about to do, in plain words. Empty asks for the latest."""
+    max_result_tokens: builtins.int
+    """For all of the memories together. 1,000 if unset, and at least 50."""
+    count: builtins.int
+    """5 if unset, and at most 50."""
+    def __init__(
+        self,
+        *,
+        intent: builtins.str = ...,
+        max_result_tokens: builtins.int | None = ...,
+        count: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "max_result_tokens", b"max_result_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "count", b"count", "intent", b"intent", "max_result_tokens", b"max_result_tokens"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_result_tokens", b"_max_result_tokens"]) -> typing.Literal["max_result_tokens"] | None: ...
+
+global___RecallRequest = RecallRequest
+
+@typing.final
+class RecallResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MEMORIES_FIELD_NUMBER: builtins.int
+    @property
+    def memories(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Memory]:
+        """The most relevant first."""
+
+    def __init__(
+        self,
+        *,
+        memories: collections.abc.Iterable[global___Memory] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["memories", b"memories"]) -> None: ...
+
+global___RecallResponse = RecallResponse
+
+@typing.final
+class Memory(google.protobuf.message.Message):
+    """One call of a session, or one note that belongs to no call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    CAPABILITY_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    ARGUMENTS_JSON_FIELD_NUMBER: builtins.int
+    OUTPUT_JSON_FIELD_NUMBER: builtins.int
+    RESULT_REF_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """Empty for a note alone."""
+    capability: builtins.str
+    """What was invoked."""
+    status: builtins.str
+    """OK, or the reason of its failure."""
+    arguments_json: builtins.str
+    """As the agent sent them, trimmed to fit."""
+    output_json: builtins.str
+    """As the agent got it, trimmed to fit. For a failure, its message."""
+    result_ref: builtins.str
+    """Of the whole output, if that was kept."""
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the agent has added."""
+
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+        capability: builtins.str = ...,
+        status: builtins.str = ...,
+        arguments_json: builtins.str = ...,
+        output_json: builtins.str = ...,
+        result_ref: builtins.str = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments_json", b"arguments_json", "call_id", b"call_id", "capability", b"capability", "notes", b"notes", "output_json", b"output_json", "result_ref", b"result_ref", "status", b"status"]) -> None: ...
+
+global___Memory = Memory
+
+@typing.final
+class AddNoteRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    call_id: builtins.str
+    """One of this session's calls. Empty for a note on its own."""
+    text: builtins.str
+    """At most 2,000 characters."""
+    def __init__(
+        self,
+        *,
+        call_id: builtins.str = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_id", b"call_id", "text", b"text"]) -> None: ...
+
+global___AddNoteRequest = AddNoteRequest
+
+@typing.final
+class AddNoteResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___AddNoteResponse = AddNoteResponse
 
 @typing.final
 class HeartbeatRequest(google.protobuf.message.Message):

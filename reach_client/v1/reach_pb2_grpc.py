@@ -92,6 +92,16 @@ class ReachServiceStub(object):
                 request_serializer=reach__client_dot_v1_dot_reach__pb2.ReadResultRequest.SerializeToString,
                 response_deserializer=reach__client_dot_v1_dot_reach__pb2.ReadResultResponse.FromString,
                 _registered_method=True)
+        self.Recall = channel.unary_unary(
+                '/reach.v1.ReachService/Recall',
+                request_serializer=reach__client_dot_v1_dot_reach__pb2.RecallRequest.SerializeToString,
+                response_deserializer=reach__client_dot_v1_dot_reach__pb2.RecallResponse.FromString,
+                _registered_method=True)
+        self.AddNote = channel.unary_unary(
+                '/reach.v1.ReachService/AddNote',
+                request_serializer=reach__client_dot_v1_dot_reach__pb2.AddNoteRequest.SerializeToString,
+                response_deserializer=reach__client_dot_v1_dot_reach__pb2.AddNoteResponse.FromString,
+                _registered_method=True)
 
 
 class ReachServiceServicer(object):
@@ -175,7 +185,22 @@ class ReachServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadResult(self, request, context):
-        """Reads an output by its `result_ref`. This version keeps none, and answers UNKNOWN_CALL.
+        """Pages and queries the whole of an output that was trimmed, for an hour. Any session of the same agent
+        and user can, under its own rights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Recall(self, request, context):
+        """Gives the few of this session's calls that bear most on an intent, with their notes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddNote(self, request, context):
+        """Keeps a note for Recall.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -238,6 +263,16 @@ def add_ReachServiceServicer_to_server(servicer, server):
                     servicer.ReadResult,
                     request_deserializer=reach__client_dot_v1_dot_reach__pb2.ReadResultRequest.FromString,
                     response_serializer=reach__client_dot_v1_dot_reach__pb2.ReadResultResponse.SerializeToString,
+            ),
+            'Recall': grpc.unary_unary_rpc_method_handler(
+                    servicer.Recall,
+                    request_deserializer=reach__client_dot_v1_dot_reach__pb2.RecallRequest.FromString,
+                    response_serializer=reach__client_dot_v1_dot_reach__pb2.RecallResponse.SerializeToString,
+            ),
+            'AddNote': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddNote,
+                    request_deserializer=reach__client_dot_v1_dot_reach__pb2.AddNoteRequest.FromString,
+                    response_serializer=reach__client_dot_v1_dot_reach__pb2.AddNoteResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -540,6 +575,60 @@ class ReachService(object):
             '/reach.v1.ReachService/ReadResult',
             reach__client_dot_v1_dot_reach__pb2.ReadResultRequest.SerializeToString,
             reach__client_dot_v1_dot_reach__pb2.ReadResultResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Recall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/reach.v1.ReachService/Recall',
+            reach__client_dot_v1_dot_reach__pb2.RecallRequest.SerializeToString,
+            reach__client_dot_v1_dot_reach__pb2.RecallResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddNote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/reach.v1.ReachService/AddNote',
+            reach__client_dot_v1_dot_reach__pb2.AddNoteRequest.SerializeToString,
+            reach__client_dot_v1_dot_reach__pb2.AddNoteResponse.FromString,
             options,
             channel_credentials,
             insecure,

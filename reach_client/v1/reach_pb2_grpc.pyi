@@ -96,7 +96,21 @@ class ReachServiceStub:
         reach_client.v1.reach_pb2.ReadResultRequest,
         reach_client.v1.reach_pb2.ReadResultResponse,
     ]
-    """Reads an output by its `result_ref`. This version keeps none, and answers UNKNOWN_CALL."""
+    """Pages and queries the whole of an output that was trimmed, for an hour. Any session of the same agent
+    and user can, under its own rights.
+    """
+
+    Recall: grpc.UnaryUnaryMultiCallable[
+        reach_client.v1.reach_pb2.RecallRequest,
+        reach_client.v1.reach_pb2.RecallResponse,
+    ]
+    """Gives the few of this session's calls that bear most on an intent, with their notes."""
+
+    AddNote: grpc.UnaryUnaryMultiCallable[
+        reach_client.v1.reach_pb2.AddNoteRequest,
+        reach_client.v1.reach_pb2.AddNoteResponse,
+    ]
+    """Keeps a note for Recall."""
 
 class ReachServiceAsyncStub:
     """Every method reads `authorization: Bearer ...` from metadata: the agent's key for Handshake and
@@ -176,7 +190,21 @@ class ReachServiceAsyncStub:
         reach_client.v1.reach_pb2.ReadResultRequest,
         reach_client.v1.reach_pb2.ReadResultResponse,
     ]
-    """Reads an output by its `result_ref`. This version keeps none, and answers UNKNOWN_CALL."""
+    """Pages and queries the whole of an output that was trimmed, for an hour. Any session of the same agent
+    and user can, under its own rights.
+    """
+
+    Recall: grpc.aio.UnaryUnaryMultiCallable[
+        reach_client.v1.reach_pb2.RecallRequest,
+        reach_client.v1.reach_pb2.RecallResponse,
+    ]
+    """Gives the few of this session's calls that bear most on an intent, with their notes."""
+
+    AddNote: grpc.aio.UnaryUnaryMultiCallable[
+        reach_client.v1.reach_pb2.AddNoteRequest,
+        reach_client.v1.reach_pb2.AddNoteResponse,
+    ]
+    """Keeps a note for Recall."""
 
 class ReachServiceServicer(metaclass=abc.ABCMeta):
     """Every method reads `authorization: Bearer ...` from metadata: the agent's key for Handshake and
@@ -278,6 +306,24 @@ class ReachServiceServicer(metaclass=abc.ABCMeta):
         request: reach_client.v1.reach_pb2.ReadResultRequest,
         context: _ServicerContext,
     ) -> typing.Union[reach_client.v1.reach_pb2.ReadResultResponse, collections.abc.Awaitable[reach_client.v1.reach_pb2.ReadResultResponse]]:
-        """Reads an output by its `result_ref`. This version keeps none, and answers UNKNOWN_CALL."""
+        """Pages and queries the whole of an output that was trimmed, for an hour. Any session of the same agent
+        and user can, under its own rights.
+        """
+
+    @abc.abstractmethod
+    def Recall(
+        self,
+        request: reach_client.v1.reach_pb2.RecallRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[reach_client.v1.reach_pb2.RecallResponse, collections.abc.Awaitable[reach_client.v1.reach_pb2.RecallResponse]]:
+        """Gives the few of this session's calls that bear most on an intent, with their notes."""
+
+    @abc.abstractmethod
+    def AddNote(
+        self,
+        request: reach_client.v1.reach_pb2.AddNoteRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[reach_client.v1.reach_pb2.AddNoteResponse, collections.abc.Awaitable[reach_client.v1.reach_pb2.AddNoteResponse]]:
+        """Keeps a note for Recall."""
 
 def add_ReachServiceServicer_to_server(servicer: ReachServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

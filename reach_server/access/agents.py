@@ -18,6 +18,7 @@ class Agent(Settings):
     token_ttl: Duration = 3600
     idle_timeout: Duration = 2 * 3600
     budget: BudgetSettings = BudgetSettings()
+    user: Text = ""
     require_keys: bool = False
     webhooks: tuple[Annotated[Text, name_of("webhook")], ...] = ()
 

@@ -5,6 +5,7 @@ import hmac
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from math import inf
 
 import msgspec
@@ -18,7 +19,7 @@ from reach_server.model.call import Caller, Link
 from reach_server.model.clock import Clock
 from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
 from reach_server.model.limits import MAX_NAME_LENGTH, MAX_PATTERNS
-from reach_server.store.interface import Add, Put, Refused, Store
+from reach_server.store.interface import Add, Put, Refused, Store, key_of
 
 _TOKEN = re.compile(r"rs_([0-9a-f]{24})_[0-9a-f]{48}")
 # Use is written down only this often, as a share of the idle timeout, so that most calls write nothing.
@@ -34,13 +35,17 @@ class Session(Struct, frozen=True):
     start_time: float
     budget: Budget
     inherited: Inheritance | None = None
+    scope: str = ""
+    """The account that it shares with other sessions, if it does."""
 
     def accounts(self, agent: Agent) -> tuple[Account, ...]:
         """The budgets that its calls are charged to."""
         above = self.inherited.accounts if self.inherited else ()
         if self.budget == UNLIMITED:
             return above
-        return Account(self.caller.session_id, self.budget, self.start_time, _ttl(agent)), *above
+        return Account(
+            self.scope or self.caller.session_id, self.budget, self.start_time, _ttl(agent)
+        ), *above
 
 
 class Terms(Struct, frozen=True):
@@ -52,6 +57,7 @@ class Terms(Struct, frozen=True):
     patterns: Sequence[str] = ()
     budget: Budget = UNLIMITED
     call_token: str = ""
+    budget_scope: str = ""
 
 
 _encode = msgspec.json.Encoder().encode
@@ -69,13 +75,17 @@ class Sessions:
         agent = agents[agent_id]
         _check(terms, agent)
         roles = tuple(sorted(set(terms.roles or agent.roles)))
-        caller = Caller(secrets.token_hex(12), agent_id, terms.user_id, roles, tuple(terms.patterns))
+        caller = Caller(
+            secrets.token_hex(12), agent_id, terms.user_id or agent.user, roles, tuple(terms.patterns)
+        )
         inherited = await self._delegations.redeem(terms.call_token, agent_id) if terms.call_token else None
         caller = _as_child(caller, inherited.parent) if inherited else caller
         token, now = _new_token(caller), self._clock()
         budget = agent.budget.budget().lowered_to(terms.budget)
+        scope, start_time = await self._join_scope(caller, agent, terms.budget_scope)
+        expire_time = now + agent.token_ttl
         session = Session(
-            caller, agent.key_id, _hash(token), now + agent.token_ttl, now, now, budget, inherited
+            caller, agent.key_id, _hash(token), expire_time, now, start_time, budget, inherited, scope
         )
         await self._save(session, agent, expect=None)
         return session, token
@@ -102,11 +112,21 @@ class Sessions:
 
     async def end(self, agents: Mapping[str, Agent], token: str) -> None:
         session, _ = await self._load(agents, token)
-        keys = _key(session.caller.session_id), *_counters(session)
+        keys = _key(session.caller.session_id), *(() if session.scope else _counters(session))
         await self._store.commit(*(Put(key, None) for key in keys))
 
     def meter(self, accounts: tuple[Account, ...]) -> Meter:
         return Meter(self._store, self._clock, accounts)
+
+    async def _join_scope(self, caller: Caller, agent: Agent, name: str) -> tuple[str, float]:
+        """The shared account, and when its wall time began."""
+        if not name:
+            return "", self._clock()
+        scope = _hash(key_of("scope", caller.agent_id, caller.user_id, name))[:32]
+        with suppress(Refused):
+            await self._store.commit(Put(_start_key(scope), b"%d" % self._clock(), _ttl(agent), expect=None))
+        (start_time,) = await self._store.get(_start_key(scope))
+        return scope, int(start_time or self._clock())
 
     async def _load(self, agents: Mapping[str, Agent], token: str) -> tuple[Session, bytes]:
         if not (match := _TOKEN.fullmatch(token)):
@@ -148,6 +168,10 @@ def _check(terms: Terms, agent: Agent) -> None:
     if not set(terms.roles) <= set(agent.roles):
         message = f"The agent can ask only for its own roles: {', '.join(agent.roles) or 'none'}."
         raise ReachError(Reason.PERMISSION_DENIED, message)
+    if agent.user and terms.user_id not in ("", agent.user):
+        raise ReachError(Reason.PERMISSION_DENIED, "This agent's key acts for one user, and that is another.")
+    if len(terms.budget_scope) > MAX_NAME_LENGTH:
+        raise invalid_arguments(Problem(("budget_scope",), f"must have at most {MAX_NAME_LENGTH} characters"))
     if len(terms.user_id) > MAX_NAME_LENGTH or re.search(r"[\x00-\x1f\x7f]", terms.user_id):
         rule = f"must have at most {MAX_NAME_LENGTH} characters, and no control characters"
         raise invalid_arguments(Problem(("user_id",), rule))
@@ -163,7 +187,13 @@ def _ttl(agent: Agent) -> float:
 
 
 def _counters(session: Session) -> list[str]:
-    return list(counter_keys(session.caller.session_id, session.budget).values())
+    if not session.scope:
+        return list(counter_keys(session.caller.session_id, session.budget).values())
+    return [*counter_keys(session.scope, session.budget).values(), _start_key(session.scope)]
+
+
+def _start_key(scope: str) -> str:
+    return f"spent/{scope}/start_time"
 
 
 def _key(session_id: str) -> str:

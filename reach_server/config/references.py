@@ -35,6 +35,14 @@ class References:
             self._check_argument(
                 name, capability, (*path, *(("merge", "on") if capability.merges else ("dedupe_on",)), index)
             )
+        if capability.trim.summary:
+            self._check_lookup(
+                capability.trim.summary,
+                capability,
+                Effect.READ,
+                (*path, "trim", "summary"),
+                also=["output", "max_tokens"],
+            )
         if capability.window and capability.window.zone_from:
             self._check_argument(
                 capability.window.zone_from, capability, (*path, "delivery_window", "zone_from")

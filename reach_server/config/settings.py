@@ -28,6 +28,7 @@ from reach_server.model.settings import (
 from reach_server.model.values import Path
 from reach_server.pipeline.settings import CacheFallback, Fallback, Merge, PersonFallback, Verify
 from reach_server.registry.liveness import HealthCheck, Heartbeat
+from reach_server.results.settings import ResultTokens, Trim
 from reach_server.routing.breaker import BreakerSettings
 
 Section = Annotated[dict[Name, Any], BeforeValidator(lambda value: {} if value is None else value)]
@@ -165,6 +166,9 @@ class CapabilitySettings(Settings):
     delivery_window: DeliveryWindow | None = None
     merge: Merge | None = None
     require: tuple[Annotated[Text, name_of("capability")], ...] | None = None
+    max_result_tokens: ResultTokens | None = None
+    trim: Trim = Trim()
+    withhold_key: bool = False
     nodes: Annotated[list[Any], Field(min_length=1)]
 
     def misfits(self) -> Iterator[tuple[Path, str]]:

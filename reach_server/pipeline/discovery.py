@@ -11,6 +11,13 @@ _DEFAULT_PAGE, _MAX_PAGE = 100, 1000
 _MAX_PAGE_SIZE = 750_000
 
 
+class Asked(NamedTuple):
+    query: str
+    after: str
+    page_size: int
+    known_version: str
+
+
 class Listing(NamedTuple):
     capability: Capability
     output_schema_json: str
@@ -23,7 +30,8 @@ class Page(NamedTuple):
     more: bool
 
 
-async def discover(snapshot: Snapshot, attempts: Attempts, caller: Caller, after: str, count: int) -> Page:
+async def discover(snapshot: Snapshot, attempts: Attempts, caller: Caller, asked: Asked) -> Page:
+    after, count = asked.after, asked.page_size
     count = min(count, _MAX_PAGE) if count > 0 else _DEFAULT_PAGE
     found: list[tuple[Capability, str, list[str], list[Node]]] = []
     size, more = 0, False

@@ -14,7 +14,7 @@ from reach_server.model.events import Emit
 from reach_server.model.values import Json
 from reach_server.pipeline.attempts import Attempts
 from reach_server.pipeline.calls import Calls
-from reach_server.pipeline.discovery import Page, discover
+from reach_server.pipeline.discovery import Asked, Page, discover
 from reach_server.pipeline.following import Following, Reader, Status
 from reach_server.pipeline.snapshot import Snapshot
 from reach_server.registry.liveness import Liveness
@@ -61,10 +61,10 @@ class Gateway:
     async def end_session(self, token: str) -> None:
         await self.sessions.end(self.snapshot.agents, token)
 
-    async def discover(self, token: str, after: str, count: int) -> Page:
+    async def discover(self, token: str, asked: Asked) -> Page:
         snapshot = self.snapshot
         session = await self.sessions.find(snapshot.agents, token)
-        return await discover(snapshot, self.attempts, session.caller, after, count)
+        return await discover(snapshot, self.attempts, session.caller, asked)
 
     async def read_result(self, token: str) -> NoReturn:
         await self.sessions.find(self.snapshot.agents, token)

@@ -22,6 +22,7 @@ from reach_server.model.limits import MAX_HOPS
 from reach_server.model.values import Fields, shorten
 from reach_server.pipeline.settings import Fallback, Verify
 from reach_server.registry.liveness import HealthCheck, Heartbeat
+from reach_server.results.settings import Trim
 from reach_server.routing.target import Target
 
 
@@ -73,6 +74,9 @@ class Capability:
     window: DeliveryWindow | None
     require: tuple[str, ...] | None
     merges: bool
+    max_result_tokens: int | None
+    trim: Trim
+    withholds_key: bool
     dedupe_on: tuple[str, ...] | None
     dedupe_window: DedupeWindow
     verify: Verify | None

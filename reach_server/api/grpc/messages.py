@@ -1,6 +1,5 @@
 """Between the proto's messages and the gateway's own data."""
 
-import base64
 import math
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -13,7 +12,6 @@ from reach_server.model.call import Notice, Result
 from reach_server.model.errors import Problem, ReachError, invalid_arguments
 from reach_server.model.events import Accepted, Chunk, Event, Progress
 from reach_server.model.values import Json, Path, dump_json, format_path
-from reach_server.pipeline.discovery import Page
 from reach_server.pipeline.following import Status
 
 
@@ -130,35 +128,6 @@ def fill_budget(message: reach_pb2.Budget, budget: Budget) -> None:
             getattr(message, name).FromNanoseconds(round(limit * 1e9))
         else:
             setattr(message, name, int(limit))
-
-
-def discover_response(page: Page) -> reach_pb2.DiscoverResponse:
-    response = reach_pb2.DiscoverResponse()
-    for capability, output_schema_json, groups, available in page.listings:
-        response.capabilities.add(
-            name=capability.name,
-            version=capability.version,
-            description=capability.description,
-            input_schema_json=capability.input.schema_json,
-            output_schema_json=output_schema_json,
-            effect=f"EFFECT_{capability.effect.name}",
-            mode=f"MODE_{capability.mode.name}",
-            groups=groups,
-            available=available,
-        )
-    if page.more:
-        response.next_page_token = base64.urlsafe_b64encode(f"after:{capability.name}".encode()).decode()
-    return response
-
-
-def name_in_page_token(token: str) -> str:
-    try:
-        mark, _, name = base64.urlsafe_b64decode(token).decode().partition(":")
-    except ValueError:
-        mark = ""
-    if token and mark != "after":
-        raise invalid_arguments(Problem(("page_token",), "is not one that Discover gave"))
-    return name
 
 
 def timestamp(seconds: float) -> datetime:

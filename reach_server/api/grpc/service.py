@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from reach_client.v1 import reach_pb2 as pb
 from reach_server.access.sessions import Terms
-from reach_server.api.grpc import messages
+from reach_server.api.grpc import discovery, messages
 from reach_server.api.grpc.status import Context, abort, bearer, errors_as_status, metadata_of
 from reach_server.model.call import Call
 from reach_server.model.errors import Delivery, ReachError, Reason, internal_error
@@ -35,6 +35,7 @@ class ReachService:
                 request.capabilities,
                 budget,
                 request.call_token,
+                request.budget_scope,
             )
             session, token = await self._gateway.handshake(key, terms)
             response = pb.HandshakeResponse(session_id=session.caller.session_id, token=token)
@@ -58,8 +59,7 @@ class ReachService:
 
     async def Discover(self, request: pb.DiscoverRequest, context: Context) -> pb.DiscoverResponse:
         async with errors_as_status(context) as token:
-            after = messages.name_in_page_token(request.page_token)
-            return messages.discover_response(await self._gateway.discover(token, after, request.page_size))
+            return discovery.discover_response(await self._gateway.discover(token, discovery.asked(request)))
 
     async def Invoke(self, request: pb.InvokeRequest, context: Context) -> pb.InvokeResponse:
         metadata, now = metadata_of(context), self._gateway.clock()
@@ -116,6 +116,12 @@ class ReachService:
     async def ReadResult(self, request: pb.ReadResultRequest, context: Context) -> pb.ReadResultResponse:
         async with errors_as_status(context) as token:
             await self._gateway.read_result(token)
+
+    async def Recall(self, request: pb.RecallRequest, context: Context) -> pb.RecallResponse:
+        raise NotImplementedError
+
+    async def AddNote(self, request: pb.AddNoteRequest, context: Context) -> pb.AddNoteResponse:
+        raise NotImplementedError
 
     async def Heartbeat(
         self, beats: AsyncIterator[pb.HeartbeatRequest], context: Context
