@@ -1,0 +1,1 @@
+"""Ranks texts against a request in plain words."""
