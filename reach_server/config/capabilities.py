@@ -61,6 +61,7 @@ class CapabilityCompiler:
             name=name,
             version=settings.version,
             description=settings.description,
+            examples=settings.examples,
             effect=settings.effect,
             input=contract,
             output=OutputContract(output_schema, strict=settings.strict),

@@ -1,6 +1,6 @@
 """Reads a configuration file and compiles it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,9 @@ from reach_server.config.waits import check_callbacks, check_cycles, report_tick
 from reach_server.model.clock import Clock, system_clock
 from reach_server.model.settings import Scope
 from reach_server.model.values import Json
-from reach_server.pipeline.snapshot import Snapshot
+from reach_server.pipeline.snapshot import Capability, Snapshot
+from reach_server.search.index import Entry, Index
+from reach_server.search.settings import SearchSettings
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,26 @@ def load(file: Path, *, read_secrets: bool = True, clock: Clock = system_clock) 
 
     groups = {name: frozenset(node.group for node in one.nodes) for name, one in capabilities.items()}
     warn_of_slips(roles, capabilities, report)
-    snapshot = Snapshot(agents, operators, Policy(agents, roles, groups), served, capabilities, webhooks)
+    # Only a gateway that will serve needs the model, as only it needs the secrets.
+    index = _index(capabilities.values(), server.search if read_secrets else None, folder, report)
+    policy = Policy(agents, roles, groups)
+    snapshot = Snapshot(agents, operators, policy, served, capabilities, webhooks, index)
     return Configuration(server, folder / server.state, snapshot, report.warnings)
+
+
+def _index(
+    capabilities: Iterable[Capability], settings: SearchSettings | None, folder: Path, report: Report
+) -> Index:
+    entries = [Entry(one.name, one.description, one.input.declared, one.examples) for one in capabilities]
+    if not settings:
+        return Index(entries, None)
+    from reach_server.search.embedder import load_embedder
+
+    try:
+        return Index(entries, load_embedder(settings, folder))
+    except ValueError as error:
+        report.add(("server", "search"), str(error))
+        raise ConfigError(report.mistakes) from None
 
 
 def _names(section: dict[str, dict[str, Json]]) -> dict[str, Collection[str]]:

@@ -30,6 +30,7 @@ from reach_server.pipeline.settings import CacheFallback, Fallback, Merge, Perso
 from reach_server.registry.liveness import HealthCheck, Heartbeat
 from reach_server.results.settings import ResultTokens, Trim
 from reach_server.routing.breaker import BreakerSettings
+from reach_server.search.settings import SearchSettings
 
 Section = Annotated[dict[Name, Any], BeforeValidator(lambda value: {} if value is None else value)]
 
@@ -81,6 +82,7 @@ class ServerSettings(Settings):
     allow_plaintext: bool = False
     max_calls: Annotated[int, Field(gt=0)] = 10_000
     key_retention: Duration = 24 * 3600
+    search: SearchSettings | None = None
 
     @property
     def callback_base(self) -> str:
@@ -142,6 +144,7 @@ def _window(text: str) -> DedupeWindow:
 class CapabilitySettings(Settings):
     version: Text = ""
     description: Text = ""
+    examples: tuple[Text, ...] = ()
     effect: Annotated[Effect, LowerCase] = Effect.WRITE
     mode: Annotated[Mode, LowerCase] = Mode.UNARY
     timeout: Duration | None = None

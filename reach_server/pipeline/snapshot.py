@@ -1,9 +1,10 @@
 """A configuration, compiled once and never changed. A call keeps the one that it started with."""
 
 import difflib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
 from reach_server.access.agents import Agent, Operator
 from reach_server.access.rights import Policy, Rights
@@ -24,6 +25,8 @@ from reach_server.pipeline.settings import Fallback, Verify
 from reach_server.registry.liveness import HealthCheck, Heartbeat
 from reach_server.results.settings import Trim
 from reach_server.routing.target import Target
+from reach_server.search.index import Index
+from reach_server.search.threads import Memo
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +63,7 @@ class Capability:
     name: str
     version: str
     description: str
+    examples: tuple[str, ...]
     effect: Effect
     mode: Mode
     input: InputContract
@@ -91,6 +95,14 @@ class Capability:
         ]
 
 
+class View(NamedTuple):
+    """The catalogue as one caller sees it."""
+
+    positions: tuple[int, ...]
+    """In the search index."""
+    version: str
+
+
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     agents: Mapping[str, Agent]
@@ -100,6 +112,8 @@ class Snapshot:
     capabilities: Mapping[str, Capability]
     """In the order of their names."""
     webhooks: Mapping[str, Webhook]
+    index: Index
+    views: Memo[View] = field(default_factory=lambda: Memo(256), init=False)
 
     def desk(self, name: str) -> Desk:
         """An approval that names none is open to every operator. A desk that is gone admits nobody."""
@@ -116,9 +130,12 @@ class Snapshot:
         return self.capabilities[name], rights.within({route[0]}) if route else rights
 
     def visible(self, caller: Caller, after: str = "") -> Iterator[tuple[Capability, Rights]]:
-        for name, capability in self.capabilities.items():
-            if name > after and (rights := self.policy.rights(caller, name)):
-                yield capability, rights
+        return self.visible_among(caller, (name for name in self.capabilities if name > after))
+
+    def visible_among(self, caller: Caller, names: Iterable[str]) -> Iterator[tuple[Capability, Rights]]:
+        for name in names:
+            if rights := self.policy.rights(caller, name):
+                yield self.capabilities[name], rights
 
     def _check_chain(self, caller: Caller, name: str, rights: Rights | None) -> None:
         names = [link.capability for link in caller.chain]

@@ -3,8 +3,8 @@
 import base64
 
 from reach_client.v1 import reach_pb2
-from reach_server.model.errors import Problem, invalid_arguments
-from reach_server.pipeline.discovery import Asked, Page
+from reach_server.model.errors import invalid_arguments
+from reach_server.pipeline.discovery import FOREIGN_PAGE_TOKEN, Asked, Page
 
 
 def asked(request: reach_pb2.DiscoverRequest) -> Asked:
@@ -14,7 +14,7 @@ def asked(request: reach_pb2.DiscoverRequest) -> Asked:
 
 
 def discover_response(page: Page) -> reach_pb2.DiscoverResponse:
-    response = reach_pb2.DiscoverResponse()
+    response = reach_pb2.DiscoverResponse(catalogue_version=page.version)
     for capability, output_schema_json, groups, available in page.listings:
         response.capabilities.add(
             name=capability.name,
@@ -40,5 +40,5 @@ def name_in_page_token(token: str) -> str:
     except ValueError:
         mark = ""
     if token and mark != "after":
-        raise invalid_arguments(Problem(("page_token",), "is not one that Discover gave"))
+        raise invalid_arguments(FOREIGN_PAGE_TOKEN)
     return name
