@@ -25,7 +25,9 @@ class AsyncCall(CallState["AsyncSession"]):
         if unread := self._unread:
             self._unread = None
             yield unread
-        async for response in self._watched(deadline_in(timeout)) if self._durable else self._streamed():
+        async for response in (
+            self._watched(deadline_in(timeout)) if self._durable else self._streamed(timeout)
+        ):
             if event := self._take(response):
                 yield event
 
@@ -36,7 +38,7 @@ class AsyncCall(CallState["AsyncSession"]):
                 yield event.data
 
     async def result(self, timeout: float | None = None) -> Result:
-        """Waits for the end. After a `timeout`, a durable call goes on, and this can be asked again."""
+        """Waits for the end. After a `timeout`, a durable call goes on, and a stream is closed."""
         return await self._wait(timeout)
 
     async def status(self) -> CallStatus:
@@ -54,16 +56,16 @@ class AsyncCall(CallState["AsyncSession"]):
         return self._close_stream()
 
     async def _wait(self, timeout: float | None) -> Result:
-        try:
-            chunks = [event async for event in self.events(timeout) if event.kind == "chunk"]
-        except asyncio.CancelledError:
-            if self._stream:
-                self._close_stream()
-            raise
+        chunks = [event async for event in self.events(timeout) if event.kind == "chunk"]
         self._result = self._result and await self._session._whole(self._result)
         return self._finish(chunks, stacklevel=2)
 
-    async def _streamed(self) -> AsyncIterator[pb.InvokeResponse]:
+    async def _streamed(self, timeout: float | None) -> AsyncIterator[pb.InvokeResponse]:
+        timer = (
+            None
+            if timeout is None
+            else asyncio.get_running_loop().call_later(timeout, self._close_stream, "TIMEOUT")
+        )
         try:
             while not self._error and (response := await self._stream.read()):
                 yield response
@@ -71,7 +73,11 @@ class AsyncCall(CallState["AsyncSession"]):
             self._error = self._error or self._error_of(failure)
         except asyncio.CancelledError:
             if not self._error:  # Otherwise it is the stream that was cancelled, and not this task.
+                self._close_stream()
                 raise
+        finally:
+            if timer:
+                timer.cancel()
         if self._error:
             raise self._error
 
@@ -83,6 +89,8 @@ class AsyncCall(CallState["AsyncSession"]):
             except ReachError as error:
                 if not is_lost_connection(error):
                     raise
+                if time_left(deadline) == 0:
+                    raise self._out_of_time() from None
                 await asyncio.sleep(RECONNECT_WAIT)
 
     async def _watch(self, deadline: float | None) -> AsyncIterator[pb.InvokeResponse]:

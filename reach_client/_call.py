@@ -1,5 +1,6 @@
 """The blocking handle of one call."""
 
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,7 +26,7 @@ class Call(CallState["Session"]):
         if unread := self._unread:
             self._unread = None
             yield unread
-        for response in self._watched(deadline_in(timeout)) if self._durable else self._streamed():
+        for response in self._watched(deadline_in(timeout)) if self._durable else self._streamed(timeout):
             if event := self._take(response):
                 yield event
 
@@ -34,7 +35,7 @@ class Call(CallState["Session"]):
         return (event.data for event in self.events() if event.kind == "chunk")
 
     def result(self, timeout: float | None = None) -> Result:
-        """Waits for the end. After a `timeout`, a durable call goes on, and this can be asked again."""
+        """Waits for the end. After a `timeout`, a durable call goes on, and a stream is closed."""
         return self._wait(timeout)
 
     def status(self) -> CallStatus:
@@ -56,12 +57,17 @@ class Call(CallState["Session"]):
         self._result = self._result and self._session._whole(self._result)
         return self._finish(chunks, stacklevel=2)
 
-    def _streamed(self) -> Iterator[pb.InvokeResponse]:
+    def _streamed(self, timeout: float | None) -> Iterator[pb.InvokeResponse]:
+        timer = threading.Timer(timeout or 0, self._close_stream, ["TIMEOUT"])
+        if timeout is not None and not self._result:
+            timer.start()
         try:
             while not self._error and (response := next(self._stream, None)):
                 yield response
         except grpc.RpcError as failure:
             self._error = self._error or self._error_of(failure)
+        finally:
+            timer.cancel()
         if self._error:
             raise self._error
 
@@ -72,6 +78,8 @@ class Call(CallState["Session"]):
             except ReachError as error:
                 if not is_lost_connection(error):
                     raise
+                if time_left(deadline) == 0:
+                    raise self._out_of_time() from None
                 time.sleep(RECONNECT_WAIT)
 
     def _watch(self, deadline: float | None) -> Iterator[pb.InvokeResponse]:

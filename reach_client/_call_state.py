@@ -74,11 +74,16 @@ class CallState(Generic[AnySession]):
         error.call_id, error.trace_id = self.id, self.trace_id or error.trace_id
         return error
 
-    def _close_stream(self) -> CallStatus:
+    def _out_of_time(self) -> ReachError:
+        """For when the gateway could not say so itself."""
+        message = f"The timeout passed. Call {self.id} goes on: ask for its result again."
+        return ReachError(message, call_id=self.id, trace_id=self.trace_id)
+
+    def _close_stream(self, reason: str = "CANCELLED") -> CallStatus:
         if self._result:
             return CallStatus(state="succeeded", result=self._result)
         self._error = self._error or error_of(
-            "CANCELLED", "The stream was closed.", advice="stop", call_id=self.id
+            reason, "The stream was closed.", advice="stop", call_id=self.id
         )
         self._stream.cancel()
         return CallStatus(state="failed", error=self._error)

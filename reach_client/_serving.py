@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import grpc
 import msgspec
@@ -18,10 +20,14 @@ from reach_client._errors import InvalidArguments, NotFound, ProviderRejected, R
 from reach_client._function import Function
 from reach_client._session import Session
 
+T = TypeVar("T")
+
 log = logging.getLogger("reach_client")
 
 _REFUSALS: dict[type, int] = {NotFound: 404, InvalidArguments: 422, ProviderRejected: 409}
 _END = object()
+# Not asyncio's own small pool: functions that call one another would hold all of its threads, and wait.
+_threads = ThreadPoolExecutor(4096, "reach-function")
 
 
 @dataclass
@@ -68,7 +74,7 @@ class Handler:
     async def _answer(
         self, request: web.Request, function: Function, arguments: dict[str, Any], caller: Caller, token: str
     ) -> web.StreamResponse:
-        stream, began = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"}), False
+        stream, began = web.StreamResponse(headers={"Content-Type": "text/event-stream"}), False
         try:
             async with AsyncExitStack() as stack:
                 for name, kind in function.given.items():
@@ -80,25 +86,28 @@ class Handler:
                     run = (
                         function.call(**arguments)
                         if function.is_async
-                        else asyncio.to_thread(function.call, **arguments)
+                        else _in_thread(function.call, **arguments)
                     )
                     return web.Response(body=wire.dump(await run), content_type="application/json")
                 async for item in await stack.enter_async_context(aclosing(_items(function, arguments))):
                     await stream.prepare(request)
-                    await stream.write(wire.dump(item) + b"\n")
+                    await stream.write(b"data: %s\n\n" % wire.dump(item))
                 return stream
         except Exception as error:
-            if stream.prepared and request.transport:
-                request.transport.close()  # Without the body's end, so that it cannot pass for a whole one.
-            return _failure(error, function, nothing_done=function.effect == "read" or not began)
+            failure = _failure(error, function, nothing_done=function.effect == "read" or not began)
+            if not stream.prepared:
+                return failure
+            with suppress(ConnectionResetError):
+                await stream.write(f"event: error\ndata: {failure.text}\n\n".encode())
+            return stream
 
     async def _child_session(self, kind: type, token: str, stack: AsyncExitStack) -> Session | AsyncSession:
         if kind is AsyncSession:
             return await stack.enter_async_context(
                 AsyncSession(self.async_channel, key=self.key, call_token=token)
             )
-        session = await asyncio.to_thread(Session(self.channel, key=self.key, call_token=token).__enter__)
-        stack.push_async_callback(asyncio.to_thread, session.__exit__)
+        session = await _in_thread(Session(self.channel, key=self.key, call_token=token).__enter__)
+        stack.push_async_callback(_in_thread, session.__exit__)
         return session
 
 
@@ -109,7 +118,7 @@ async def _items(function: Function, arguments: dict[str, Any]) -> AsyncGenerato
             async for item in items:
                 yield item
     else:
-        while (item := await asyncio.to_thread(next, items, _END)) is not _END:
+        while (item := await _in_thread(next, items, _END)) is not _END:
             yield item
 
 
@@ -123,7 +132,13 @@ def _failure(error: Exception, function: Function, *, nothing_done: bool) -> web
         )
     if not isinstance(error, ConnectionResetError):
         log.error("%s failed", function.name, exc_info=error)
-    return _error(500, type(error).__name__)
+    return _error(500, "The function failed. The provider's log has the cause.")
+
+
+async def _in_thread(function: Callable[..., T], /, *arguments: Any, **options: Any) -> T:
+    return await asyncio.get_running_loop().run_in_executor(
+        _threads, partial(function, *arguments, **options)
+    )
 
 
 def _error(status: int, message: str) -> web.Response:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import urllib.request
+from contextlib import suppress
 
 import jwt
 import pytest
@@ -11,7 +12,7 @@ from aiohttp import web
 from reach_client import AsyncSession, Budget, ReachError
 from tests.support.gateway import capability, configuration, refusal
 from tests.support.loop import eventually
-from tests.support.provider import free_port, reply
+from tests.support.provider import Gate, free_port, reply, stream
 
 HELPER_KEY = "key-of-the-helper-agent"
 
@@ -158,3 +159,31 @@ def test_the_eleventh_hop_is_a_loop(chain, api):
 def test_a_nested_call_never_queues_for_a_slot_that_its_chain_holds(chain, api):
     gateway = chain(provider={"max_concurrency": 1})
     assert (through(gateway, "hop.0", "hop.1", "hop.2", "leaf", fan=2), len(api.seen)) == ({"ok": True}, 8)
+
+
+def test_the_check_of_a_nested_call_borrows_the_slot_too(chain, api, helper):
+    check = {"capability": "hop.1", "arguments": {"then": ["other"]}, "when": "check.ok"}
+    root = [{"capabilities": ["hop.*", "other"]}, {"capabilities": ["leaf"], "check": check}]
+    gateway = chain(root=root, provider={"max_concurrency": 1})
+    assert (through(gateway, "hop.0", "leaf"), len(helper.seen), len(api.seen)) == ({"ok": True}, 2, 2)
+
+
+def test_a_nested_call_that_is_still_held_at_the_chains_deadline_is_never_sent(chain, api):
+    gateway = chain(hop={"timeout": "500ms", "retries": 0}, leaf={"effect": "write", "approval": "always"})
+    with suppress(ReachError):
+        through(gateway, "hop.0", "leaf")
+    eventually(
+        lambda: "TIMEOUT" in [one["status"] for one in gateway.records() if one.get("capability") == "leaf"]
+    )
+    assert (gateway.open_tickets(), gateway.open_claims(), api.seen) == ([], [], [])
+
+
+def test_a_child_session_ends_with_its_stream(chain, api, helper):
+    gateway = chain(hop={"mode": "stream"})
+    helper.answer(stream(b"data: 1\n\n", gate := Gate(reply({}))))
+    call = gateway.start("hop.0")
+    child = gateway.session(HELPER_KEY, call_token=helper.last.headers["Reach-Call-Token"])
+    child.invoke("leaf")
+    gate.open = True
+    call.result()
+    assert (refusal(child.invoke, "leaf").reason, len(api.seen)) == ("SESSION_EXPIRED", 1)

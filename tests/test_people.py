@@ -222,3 +222,14 @@ def test_a_fallback_is_no_way_round_an_approval(start, api, dead_url):
         configuration({"api": {"url": api.url}, "dead": {"url": dead_url}}, capabilities, allow=allow)
     )
     assert (gateway.refusal("do").reason, api.seen, gateway.open_tickets()) == ("PROVIDER_FAILED", [], [])
+
+
+def test_asking_for_fewer_roles_sheds_no_approval(start, api):
+    config = configuration(
+        {"api": {"url": api.url}}, {"do": capability()}, agent={"roles": ["all", "careful"]}
+    )
+    config["roles"]["careful"] = {"allow": [{"capabilities": ["do"], "approval": "always"}]}
+    assert (start(config).session(roles=["all"]).start("do").status().state, api.seen) == (
+        "awaiting_person",
+        [],
+    )

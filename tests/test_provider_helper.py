@@ -1,5 +1,6 @@
 """`reach_client.provider`: Python functions as capabilities."""
 
+import threading
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -39,6 +40,12 @@ def functions(address):
     @provider.capability("order")
     def order(session: Session, name: str) -> dict[str, bool]:
         return session.invoke(name).output
+
+    everyone = threading.Barrier(40, timeout=8)
+
+    @provider.capability("meet", effect="read")
+    def meet(n: int) -> int:
+        return everyone.wait()
 
     return provider
 
@@ -106,3 +113,9 @@ def test_only_the_gateway_can_call_it(served, token):
 def test_a_parameter_needs_a_type_hint():
     with pytest.raises(TypeError, match="`sku`"):
         Provider("stock", key=KEY).capability("count")(lambda sku: 1)
+
+
+def test_blocking_functions_that_call_one_another_do_not_run_out_of_threads(served, pool):
+    session = served.session()
+    calls = [pool.submit(session.invoke, "meet", {"n": n}) for n in range(40)]
+    assert sorted(call.result().output for call in calls) == list(range(40))

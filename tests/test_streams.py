@@ -177,3 +177,38 @@ def test_the_async_client_streams_and_cancels(feed, api):
             await asyncio.to_thread(eventually, lambda: api.last.closed)
 
     asyncio.run(main())
+
+
+def test_an_error_event_fails_the_stream_whatever_is_selected(feed, api):
+    api.answer(stream(ONE, b'event: error\ndata: {"message": "overloaded"}\n\n'))
+    error = feed(node={"select": "n"}).refusal("do")
+    assert (error.reason, "overloaded" in str(error), len(api.seen)) == ("PROVIDER_FAILED", True, 1)
+
+
+def test_events_under_another_content_type_do_not_get_past_hide(feed, api):
+    api.answer(stream(b'data: {"margin": 42}\n\n', content_type="text/plain"))
+    error = feed(retries=0, allow=[{"capabilities": ["do"], "hide": ["output.margin"]}]).refusal("do")
+    assert "text/event-stream" in str(error)
+
+
+def test_a_schema_keeps_text_that_looks_like_json(feed, api):
+    api.answer(stream(b"data: Hello\n\ndata: 1.50\n\ndata:  42\n\ndata: null\n\n"))
+    assert feed(output_schema={"type": "string"}).invoke("do").chunks == ("Hello", "1.50", " 42", "null")
+
+
+def test_a_timeout_on_the_result_closes_the_stream(feed, api):
+    api.answer(stream(ONE, hang))
+    assert refusal(feed().start("do").result, timeout=0.1).reason == "TIMEOUT"
+    eventually(lambda: api.last.closed)
+
+
+def test_quiet_held_streams_hold_up_no_other_call_and_can_be_cancelled(feed, api, monkeypatch):
+    monkeypatch.setattr(app, "_STREAM_GRACE", 0.1)
+    api.answer(*[stream(b": quiet\n\n", hang)] * 260, stream(ONE))
+    gateway = feed(approval="always")
+    calls = [gateway.start("do") for _ in range(261)]
+    for call in calls[:260]:
+        gateway.answer(call, approved=True)
+    eventually(lambda: len(api.seen) == 260)
+    gateway.answer(calls[-1], approved=True)
+    assert (calls[-1].result().chunks, calls[0].cancel().error.reason) == (({"n": 1},), "CANCELLED")

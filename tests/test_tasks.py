@@ -254,3 +254,75 @@ def test_a_plain_call_and_a_repeat_can_name_a_webhook_too(told, api, hook):
 
 def test_an_agent_can_name_only_its_own_webhooks(told, api):
     assert (refusal(told.start, "do", webhook="theirs").problems[0][0], api.seen) == ("webhook", [])
+
+
+def test_a_webhook_is_told_only_what_the_session_that_named_it_may_see(start, api, hook):
+    api.answer(ACK, gate := Gate(DONE))
+    do = capability(mode="task", effect="write", node=POLL)
+    agent = {"webhooks": ["mine"], "roles": ["all", "narrow"]}
+    config = configuration(
+        {"api": {"url": api.url}}, {"do": do}, agent=agent, webhooks={"mine": {"url": hook.url}}
+    )
+    config["roles"]["narrow"] = {"allow": [{"capabilities": ["do"], "hide": ["output.margin"]}]}
+    gateway = start(config)
+    gateway.session().start("do")
+    gateway.session(roles=["narrow"]).start("do", webhook="mine")
+    gate.open = True
+    assert eventually(lambda: hook.seen)[0].json["output"] == {"rows": 3}
+
+
+def test_a_session_of_another_group_can_neither_hear_of_a_task_nor_cancel_it(start, api):
+    api.answer(
+        ACK, reply({"step": "customer Ada"}), gate := Gate(reply({"state": "failed", "step": "card of Ada"}))
+    )
+    providers = {group: {"url": api.url, "group": group} for group in ("prod", "test")}
+    config = configuration(providers, {"do": capability("prod", "test", mode="task", node=POLL | CANCEL)})
+    config["roles"]["tester"] = {"allow": [{"capabilities": ["do"], "groups": ["test"]}]}
+    config["agents"]["bot"]["roles"].append("tester")
+    gateway = start(config)
+    call = gateway.session().start("reach://do/prod")
+    eventually(lambda: call.status().message)
+    tester = gateway.session(roles=["tester"]).follow(call.id)
+    assert (tester.status().message, refusal(tester.cancel).reason) == ("", "PERMISSION_DENIED")
+    gate.open = True
+    assert ["Ada" in str(refusal(one.result)) for one in (call, tester)] == [True, False]
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_result_that_crosses_a_cancellation_wins(worker, api, late):
+    async def finish_then_confirm(request):
+        if not late:
+            await asyncio.to_thread(post, api.seen[0].json["callback_url"], REPORT)
+        return reply({})(request)
+
+    api.answer(ACK, finish_then_confirm)
+    gateway = worker({"callback": {"id": "task_id"}} | CANCEL)
+    call = gateway.start("do", idempotency_key="k")
+    assert call.cancel().state == ("failed" if late else "succeeded")
+    post(api.seen[0].json["callback_url"], REPORT)
+    assert eventually(lambda: call.status().result).output == REPORT
+    assert gateway.invoke("do", idempotency_key="k").output == REPORT
+
+
+@pytest.mark.parametrize(("status", "delivery"), [(204, "rejected"), (202, "unknown")])
+def test_a_cancellation_is_retried_and_a_202_confirms_nothing(worker, api, status, delivery):
+    api.answer(ACK, reply(status=503), reply(b"", status))
+    assert worker({"callback": {"id": "task_id"}} | CANCEL).start("do").cancel().error.delivery == delivery
+
+
+def test_a_late_failure_settles_an_unknown_write(worker, api):
+    api.answer(reset)
+    gateway = worker({"callback": {"failed": "error"}})
+    gateway.refusal("do")
+    post(api.last.json["callback_url"], {"error": "no such month"})
+    eventually(lambda: not gateway.open_claims())
+    assert ("no such month" in str(gateway.refusal("do")), len(api.seen)) == (True, 1)
+
+
+def test_a_task_is_lost_after_a_minute_of_refusals(worker, api, clock):
+    api.answer(ACK, reply(status=404))
+    call = worker(effect="read").start("do")
+    eventually(lambda: len(api.seen) > 2)
+    assert call.status().state == "running"
+    clock.advance(61)
+    assert "no longer tells" in str(refusal(call.result))

@@ -97,3 +97,16 @@ def test_nothing_is_merged_into_an_alert_that_did_not_go_out(pager, api):
     assert [error.reason for error in errors] == ["INVALID_ARGUMENTS", *["OUTCOME_UNKNOWN"] * 2]
     pager.admin("SettleClaim", call_id=errors[1].call_id, happened=False)
     assert (pager.invoke("do", {"host": "db"}, idempotency_key="c").replayed, len(api.seen)) == (False, 3)
+
+
+def test_a_key_that_was_merged_into_a_waiting_call_outlasts_the_wait(serve, api, clock):
+    clock.advance(at("2027-06-04T22:00Z") - clock())
+    gateway = serve(effect="write", merge={"within": "1s"}, delivery_window={"days": ["mon"], "zone": "UTC"})
+    first, _ = (gateway.start("do", idempotency_key=key) for key in "ab")
+    clock.advance(50 * 3600 + 1)
+    first.result()
+    clock.advance(5)
+    assert (gateway.session(user_id="u-1").invoke("do", idempotency_key="b").replayed, len(api.seen)) == (
+        True,
+        1,
+    )

@@ -2,9 +2,10 @@
 
 import hashlib
 import secrets
+from contextlib import suppress
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from reach_server.access.signing import Signer
 from reach_server.model.budget import Account
@@ -14,6 +15,7 @@ from reach_server.model.errors import ReachError, Reason
 from reach_server.store.interface import Put, Store
 
 LIFETIME = 60
+_LONGEST_STREAM = 86400
 
 
 class Inheritance(Struct, frozen=True):
@@ -23,6 +25,8 @@ class Inheritance(Struct, frozen=True):
     accounts: tuple[Account, ...]
     deadline: float | None
     trace_id: str
+    lifeline: str = ""
+    """A key that must be in the store: a stream has no deadline, so its children end when it does."""
 
 
 class _Offer(Struct):
@@ -44,10 +48,21 @@ class Delegations:
         who = {"agent_id": link.caller.agent_id, "user_id": link.caller.user_id}
         token = await self._signer.jwt(claims | about | who)
         if agent_id:
-            await self._store.commit(
-                Put(_key(token), msgspec.json.encode(_Offer(agent_id, inheritance)), LIFETIME)
+            lifeline = [] if inheritance.deadline else [Put(f"{_key(token)}/live", b"", _LONGEST_STREAM)]
+            offer = _Offer(
+                agent_id, structs.replace(inheritance, lifeline=lifeline[0].key if lifeline else "")
             )
+            await self._store.commit(Put(_key(token), msgspec.json.encode(offer), LIFETIME), *lifeline)
         return token
+
+    async def withdraw(self, token: str) -> None:
+        with suppress(ReachError):
+            await self._store.commit(Put(_key(token), None), Put(f"{_key(token)}/live", None))
+
+    async def is_over(self, inheritance: Inheritance) -> bool:
+        if inheritance.deadline:
+            return self._clock() >= inheritance.deadline
+        return await self._store.get(inheritance.lifeline) == [None]
 
     async def redeem(self, token: str, agent_id: str) -> Inheritance:
         (stored,) = await self._store.get(_key(token))

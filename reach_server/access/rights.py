@@ -29,23 +29,24 @@ class Rights:
     Those of a chain do not: a child session has only what the caller `above` it has too.
     """
 
-    def __init__(self, held: list[_Held], above: "Rights | None" = None) -> None:
+    def __init__(self, held: list[_Held], approvals: list[_Held], above: "Rights | None" = None) -> None:
         self._held = held
+        self._approvals = approvals
         self.above = above
         self._conditional = any(one.grant.when for one in held)
         own = frozenset(group for one in held for group in one.groups)
         self.groups: frozenset[str] = own & above.groups if above else own
         self.has_checks: bool = any(one.grant.check for one in held) or bool(above and above.has_checks)
-        self.has_approvals: bool = any(one.grant.approval for one in held) or bool(
-            above and above.has_approvals
-        )
+        self.has_approvals: bool = bool(approvals or (above and above.has_approvals))
 
     def under(self, above: "Rights") -> "Rights":
-        return Rights(self._held, above)
+        return Rights(self._held, self._approvals, above)
 
     def within(self, groups: set[str]) -> "Rights":
         narrowed = (_Held(one.role, one.index, one.grant, one.groups & groups) for one in self._held)
-        return Rights([one for one in narrowed if one.groups], self.above and self.above.within(groups))
+        return Rights(
+            [one for one in narrowed if one.groups], self._approvals, self.above and self.above.within(groups)
+        )
 
     def given(self, caller: Caller, arguments: Json) -> "Rights":
         """The grants whose conditions hold for these arguments."""
@@ -54,7 +55,7 @@ class Rights:
         held = [
             one for one in self._held if not one.grant.when or one.grant.when.holds(caller, args=arguments)
         ]
-        left = Rights(held, self.above and self.above.given(caller_above(caller), arguments))
+        left = Rights(held, self._approvals, self.above and self.above.given(caller_above(caller), arguments))
         if not left.groups:
             rules = dict.fromkeys(f"`{one.grant.when.source}`" for one in self._held if one.grant.when)
             message = (
@@ -81,11 +82,12 @@ class Rights:
             else one
             for one in self._held
         ]
-        return Rights([one for one in held if one.groups], self.above)
+        return Rights([one for one in held if one.groups], self._approvals, self.above)
 
     def desks(self, caller: Caller, arguments: Json) -> list[str]:
         """Who must approve. Every grant's rule counts, so that a broad grant does not undo a narrow one's."""
-        rules = (one.grant.approval for one in self._held)
+        grants = (one.grant for one in self._approvals if one.groups & self.groups)
+        rules = (one.approval for one in grants if not one.when or one.when.holds(caller, args=arguments))
         own = [rule.desk for rule in rules if rule and rule.applies(caller, arguments)]
         return own + (self.above.desks(caller_above(caller), arguments) if self.above else [])
 
@@ -93,7 +95,7 @@ class Rights:
         """For an answer to other arguments than the reader's, so that no condition can say what is shown."""
         hide = tuple(field for one in self._held for field in one.grant.hide)
         held = [replace(one, grant=one.grant.model_copy(update={"hide": hide})) for one in self._held]
-        return Rights(held, self.above and self.above.strictest())
+        return Rights(held, self._approvals, self.above and self.above.strictest())
 
     def hidden_by_any(self) -> Fields:
         """For an answer that came by another road, where it is not known which grant should speak."""
@@ -156,7 +158,7 @@ class Policy:
     def _work_out(self, agent_id: str, session_roles: tuple[str, ...], capability: str) -> Rights | None:
         agent = self._agents.get(agent_id)
         roles = {name: self._roles[name] for name in agent.roles} if agent else {}
-        # Denies come from all of the agent's roles: asking for fewer roles must never gain a right.
+        # Denies and approvals come from all of the agent's roles: asking for fewer must never gain a right.
         denied = [
             group
             for role in roles.values()
@@ -168,9 +170,9 @@ class Policy:
         held = [
             _Held(name, index, grant, groups)
             for name, role in roles.items()
-            if name in session_roles
             for index, grant in enumerate(role.allow)
             if matches(capability, grant.capabilities)
             and (groups := frozenset(group for group in open_groups if matches(group, grant.groups)))
         ]
-        return Rights(held) if held else None
+        own = [one for one in held if one.role in session_roles]
+        return Rights(own, [one for one in held if one.grant.approval]) if own else None

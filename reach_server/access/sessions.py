@@ -6,7 +6,6 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from math import inf
 
 import msgspec
 from msgspec import Struct, structs
@@ -141,8 +140,8 @@ class Sessions:
         agent = agents.get(session.caller.agent_id)
         if agent is None or agent.key_id != session.key_id:
             raise ReachError(Reason.UNAUTHENTICATED, "The key that opened this session was revoked.")
-        if session.inherited and self._clock() >= (session.inherited.deadline or inf):
-            raise ReachError(Reason.SESSION_EXPIRED, "The call that this session serves is out of time.")
+        if session.inherited and await self._delegations.is_over(session.inherited):
+            raise ReachError(Reason.SESSION_EXPIRED, "The call that this session serves has ended.")
         return session, stored
 
     async def _save(self, session: Session, agent: Agent, expect: bytes | None) -> bool:

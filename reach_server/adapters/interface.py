@@ -27,6 +27,8 @@ class Reply(Struct, frozen=True):
     selected: bool = False
     unmapped: str = ""
     """Why the provider's answer, a success, could not be turned into an output."""
+    text: str | None = None
+    """A chunk such as `1.50` as it was written, which only the output schema can tell from a number."""
 
 
 class Acknowledgement(Struct, frozen=True):
@@ -102,7 +104,7 @@ class TaskRoute(ABC):
 
     @abstractmethod
     async def cancel(self, task_id: Json, dispatch: Dispatch) -> bool:
-        """False if the provider has no way."""
+        """True if the provider says that it has stopped the task."""
 
     @abstractmethod
     def read_callback(self, content_type: str, body: bytes, signature: str) -> Report:

@@ -71,15 +71,14 @@ def call(session: "Session", capability: str, arguments: str, idempotency_key: s
         # The notice below says it already.
         with warnings.catch_warnings(action="ignore", category=ReplayWarning):
             started = session.start(capability, text.decode(), idempotency_key=idempotency_key)
-            chunks = sum(_echo_event(event, started.id) for event in started.events())
+            events = () if as_json else started.events()
+            chunks = sum(_echo_event(event, started.id) for event in events)
             result = started.result()
     except UnicodeError:
         raise click.ClickException("the arguments are not UTF-8 text") from None
     output = msgspec.Raw(result.output_json)
     if as_json:
-        fields = {
-            name: value for name, value in vars(result).items() if name not in ("output_json", "chunks")
-        }
+        fields = {name: value for name, value in vars(result).items() if name != "output_json"}
         return echo_json({"output": output, **fields})
     for notice in result.notices:
         click.echo(" ".join(filter(None, (f"{notice.kind}:", notice.path, notice.message))), err=True)

@@ -35,7 +35,7 @@ class DurableCall(Struct, frozen=True, kw_only=True):
     sequence: int = 0
     progress: Progress | None = None
     chunk_bytes: int = 0
-    refused_polls: int = 0
+    refused_since: float | None = None
     answer: Answer | None = None
     approved: tuple[str, ...] = ()
     """The desks that have said yes."""

@@ -12,6 +12,7 @@ import msgspec
 from reach_server.ledger.claim import DEFAULT_WINDOW, Claim, State
 from reach_server.model.call import Effect
 from reach_server.model.values import dump_json, exact_number
+from reach_server.model.wait import LONGER_THAN_ANY_WAIT
 from reach_server.store.interface import Put, Store, try_commit
 
 _decode = msgspec.json.Decoder(Claim, float_hook=exact_number).decode
@@ -58,7 +59,8 @@ class Entry:
 
     async def count_for_key(self, key: str) -> None:
         """A key that was merged into this write gets its outcome from now on, whatever the window."""
-        await self._commit(Put(f"key/{key}", self.claim.call_id.encode(), self._retention))
+        ttl = LONGER_THAN_ANY_WAIT if self.claim.state is State.WAITING else self._retention
+        await self._commit(Put(f"key/{key}", self.claim.call_id.encode(), ttl))
 
     def _settlement(self, claim: Claim) -> list[Put]:
         if claim.settle_time is None:

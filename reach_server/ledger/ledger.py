@@ -71,6 +71,7 @@ class Ledger:
                 claim,
                 state=State.HAPPENED if happened else State.NOT_HAPPENED,
                 outcome=outcome,
+                failure=None,
                 question=None,
                 settle_time=self._clock(),
                 settled_by=by,

@@ -127,6 +127,8 @@ class Call(Struct):
     key: str = ""
     """The caller's idempotency key."""
     webhook: str = ""
+    send_by: float | None = None
+    """The deadline of the chain above it, which holds however long it waits."""
     parent_id: str = ""
     purpose: Purpose = ""
     """Why the gateway made this call, on behalf of its parent."""

@@ -42,5 +42,6 @@ class Joined(Struct, frozen=True, tag="earlier_call"):
 
 Wait = Approval | Deferral | Release | Task | Question | Joined
 
+LONGER_THAN_ANY_WAIT = 400 * 86400
 RELEASE_PATIENCE = 600.0
 """A call that has waited for hours should not fail because its provider is restarting just then."""

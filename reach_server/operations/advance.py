@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 
+import msgspec
+
 from reach_server.durable.outbox import Outbox
 from reach_server.durable.shelf import CANCEL, Kept, Shelf, mail_key
 from reach_server.ledger.claim import State
 from reach_server.ledger.ledger import Ledger
-from reach_server.model.call import Effect, Failure, Outcome, Result
+from reach_server.model.call import Caller, Effect, Failure, Outcome, Result
 from reach_server.model.errors import Delivery, ReachError, Reason
 from reach_server.model.wait import Approval, Question, Task
 from reach_server.operations.people import People
@@ -47,7 +49,9 @@ class Advance:
         else:
             await self.tasks.settle_by_late_callback(call_id, mail)
             if kept:
-                await self._tell_webhooks(kept, [name for name in mail if name.startswith(WEBHOOK)])
+                await self._tell_webhooks(
+                    kept, {name: text for name, text in mail.items() if name.startswith(WEBHOOK)}
+                )
 
     async def _advance(self, kept: Kept, mail: dict[str, bytes]) -> Outcome | None:
         """`None` if it has been stored as waiting again."""
@@ -77,14 +81,15 @@ class Advance:
         )
         self.gateway.calls.recorder.add(call)
 
-    async def _tell_webhooks(self, kept: Kept, letters: list[str]) -> None:
+    async def _tell_webhooks(self, kept: Kept, letters: dict[str, bytes]) -> None:
         call, gateway = kept.call, self.gateway
-        assert call.caller
-        for letter in letters:
-            reader = Reader(gateway.snapshot, call.caller, gateway.sessions.meter(()))
+        for letter, caller in letters.items():
+            reader = Reader(
+                gateway.snapshot, msgspec.json.decode(caller, type=Caller), gateway.sessions.meter(())
+            )
             end = (await gateway.following.status(reader, call.id)).state
             assert isinstance(end, Result | ReachError)
-            message = self.outbox.post(letter.removeprefix(WEBHOOK), call.trace_id, call_ended(call, end))
+            message = self.outbox.post(letter.split("/")[1], call.trace_id, call_ended(call, end))
             await self.shelf.store.commit(*message, Put(mail_key(call.id, letter), None))
 
 

@@ -1,25 +1,29 @@
 """Sends a call that has been held, with the arguments that were held, under the rights of today."""
 
+import asyncio
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 
 from reach_server.durable.shelf import Kept, Stale
 from reach_server.ledger.claim import State
 from reach_server.ledger.entry import Entry
 from reach_server.ledger.ledger import Ledger
-from reach_server.model.call import Caller, Effect, Outcome
+from reach_server.model.call import Caller, Effect, Mode, Outcome
 from reach_server.model.errors import UNAVAILABILITY, Delivery, ReachError, Reason
 from reach_server.model.events import Chunk
 from reach_server.model.limits import MAX_REPLY_BYTES
 from reach_server.model.values import dump_json
 from reach_server.model.wait import RELEASE_PATIENCE, Deferral, Release, Wait
+from reach_server.operations.periodic import every
 from reach_server.pipeline.errand import Errand
 from reach_server.pipeline.gateway import Gateway
-from reach_server.pipeline.holds import hold_on
+from reach_server.pipeline.holds import hold_on, out_of_chains_time
 from reach_server.pipeline.parking import Parking
 from reach_server.pipeline.writes import in_doubt
 from reach_server.store.interface import Put
 
+_CANCELLED = "The call was cancelled while it ran."
 _STOPPED = "The gateway stopped while it was sending the call."
 
 
@@ -38,11 +42,17 @@ class Releases:
             raise ReachError(Reason.PROVIDER_FAILED, _STOPPED, delivery=Delivery.UNKNOWN)
         if cancelled:
             raise ReachError(Reason.CANCELLED, "The call was cancelled before it was sent.")
+        if now >= (call.send_by or inf):
+            raise out_of_chains_time()
         if now < kept.state.wake_time:
             return None
         if isinstance(wait, Deferral):
             await self.parking.move(kept, Release(now + RELEASE_PATIENCE), self.gateway.snapshot)
             return None
+        return await self._release(kept, entry)
+
+    async def _release(self, kept: Kept, entry: Entry | None) -> Outcome | None:
+        call, now = kept.call, self.gateway.clock()
         assert call.caller
         call.deadline, call.abandoned = None, False
         try:
@@ -58,6 +68,11 @@ class Releases:
 
     async def _cleared_again(self, kept: Kept, caller: Caller) -> Errand:
         call, snapshot = kept.call, self.gateway.snapshot
+        if call.capability not in snapshot.capabilities:
+            # As an outage, since another gateway may have a newer configuration.
+            raise ReachError(
+                Reason.NO_HEALTHY_NODE, "Nothing was sent. The capability is no longer configured."
+            )
         try:
             capability, rights = snapshot.resolve(caller, call.capability, call.route)
         except ReachError:
@@ -92,11 +107,20 @@ class Releases:
             return errand.hold is not None
 
         await kept.save(also=[kept.uncancelled], through=partial(resume, entry) if entry else None)
-        spent = errand.call.provider_time
+        spent, guard = errand.call.provider_time, asyncio.create_task(self._close_stream_if_cancelled(errand))
         try:
             return await (calls.writes.run(errand, errand.hold, send) if errand.hold else send())
         finally:
+            guard.cancel()
             await self.gateway.sessions.meter(errand.call.accounts).spend(errand.call.provider_time - spent)
+
+    async def _close_stream_if_cancelled(self, errand: Errand) -> None:
+        async def look() -> None:
+            if await self.parking.shelf.is_cancelled(errand.call.id):
+                self.gateway.attempts.sender.streams.close(errand.call.id, _CANCELLED)
+
+        if errand.capability.mode is Mode.STREAM:
+            await every(0.5, look)
 
     def _next_try(self, kept: Kept, error: ReachError) -> float:
         """Raises `error`, unless no provider took the call and there is time to wait for one."""
@@ -132,4 +156,4 @@ async def _keep_chunk(kept: Kept, chunk: Outcome) -> None:
     try:
         await kept.save(news=Chunk(chunk.output, chunk.group), also=[kept.uncancelled], chunk_bytes=size)
     except Stale:
-        raise ReachError(Reason.CANCELLED, "The call was cancelled while it ran.") from None
+        raise ReachError(Reason.CANCELLED, _CANCELLED) from None

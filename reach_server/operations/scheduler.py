@@ -14,7 +14,10 @@ from reach_server.operations.periodic import every
 from reach_server.store.interface import Put, Store, try_commit
 
 _TICK = 0.1
-_AT_ONCE = 256
+_BREATH = 0.005
+_AT_A_TIME = 256
+_MAX_IN_HAND = 10_000
+"""Far more than one provider's slots and queue, so that a slow one cannot hold up the others' calls."""
 
 
 class Scheduler:
@@ -38,7 +41,7 @@ class Scheduler:
         self._in_hand: dict[str, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
-        await asyncio.gather(every(0, self._take_up_what_is_due), every(RENEW_EVERY, self._renew))
+        await asyncio.gather(every(_BREATH, self._take_up_what_is_due), every(RENEW_EVERY, self._renew))
 
     async def finish(self) -> None:
         """Takes up nothing more, and waits for the steps in hand."""
@@ -50,9 +53,10 @@ class Scheduler:
             async with asyncio.timeout(_TICK):
                 await self._nudge.wait()
         self._nudge.clear()
-        # More than it can take, because other gateways have some of them in hand.
-        for name, entries in (await self._agenda.due(self._clock(), 4 * _AT_ONCE)).items():
-            if self._finishing or len(self._in_hand) >= _AT_ONCE:
+        room = min(len(self._in_hand) + _AT_A_TIME, _MAX_IN_HAND)
+        # It looks past what it can take, because other gateways have some of that in hand.
+        for name, entries in (await self._agenda.due(self._clock(), room + 4 * _AT_A_TIME)).items():
+            if self._finishing or len(self._in_hand) >= room:
                 return
             if name not in self._in_hand and await self._lease(name, None, self._owner):
                 self._in_hand[name] = asyncio.create_task(self._work(name, entries))

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,7 +11,7 @@ from reach_server.adapters.interface import Dispatch, Report, TaskRoute
 from reach_server.durable.shelf import CANCEL, Kept, Shelf
 from reach_server.ledger.claim import State
 from reach_server.ledger.ledger import Ledger
-from reach_server.model.call import Outcome
+from reach_server.model.call import Failure, Outcome
 from reach_server.model.errors import UNAVAILABILITY, Delivery, ReachError, Reason
 from reach_server.model.values import Json, dump_json, exact_number
 from reach_server.model.wait import Task
@@ -25,7 +24,8 @@ from reach_server.pipeline.snapshot import Node
 T = TypeVar("T")
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.2, 30.0
-_MAX_REFUSED_POLLS = 10
+_CANCEL_PAUSES = 0, 0.5, 1.5
+_LOST_AFTER = 60
 """A provider can take a moment to know of its own task, so one 404 does not end it."""
 
 _decode = msgspec.json.Decoder(Report, float_hook=exact_number).decode
@@ -55,52 +55,66 @@ class Tasks:
         await self.shelf.tell(call_id, name, dump_json(report), ttl, replace=bool(report.progress))
 
     async def step(self, kept: Kept, task: Task, mail: dict[str, bytes]) -> Outcome | None:
-        node, now = self._node(kept.call.capability, task.provider), self.gateway.clock()
+        node, now, cancelled = (
+            self._node(kept.call.capability, task.provider),
+            self.gateway.clock(),
+            CANCEL in mail,
+        )
         if not node or not isinstance(route := node.send, TaskRoute):
-            raise _lost("The task's provider is no longer configured.")
-        letter = mail.get(f"result/{task.provider}") or mail.get(f"progress/{task.provider}")
-        report, stopped = _decode(letter) if letter else Report(), False
-        if CANCEL in mail and not report.is_final:
-            with suppress(ReachError):
-                stopped = await self._ask(kept, node, route.cancel, task.task_id)
-        pause, refused = _backoff(now - kept.state.since), kept.state.refused_polls
+            # Another gateway may have a newer configuration.
+            _raise_if_over(Report(), cancelled, stopped=False, late=now >= task.until)
+            await kept.save(wake_time=min(now + _backoff(now - kept.state.since), task.until))
+            return None
+        report, stopped = _in_mail(mail, task), False
+        if cancelled and not report.is_final:
+            stopped = await self._stop(kept, node, route, task)
+            report = _in_mail(await self.shelf.mail(kept.call.id), task)
+        pause, refused_since = _backoff(now - kept.state.since), kept.state.refused_since
         # Also after a cancellation, which may have come too late.
-        if route.polls and not report.is_final and (CANCEL in mail or now >= kept.state.wake_time):
+        if route.polls and not report.is_final and (cancelled or now >= kept.state.wake_time):
             try:
-                report, refused = await self._ask(kept, node, route.poll, task.task_id), 0
+                report, refused_since = await self._ask(kept, node, route.poll, task.task_id), None
             except ReachError as error:
-                pause, refused = max(pause, error.retry_after or 0), _count_refusal(refused, error)
+                pause, refused_since = (
+                    max(pause, error.retry_after or 0),
+                    _refused_since(refused_since, error, now),
+                )
         if report.reply:
             return self._outcome(kept, node, report)
-        _raise_if_over(report, CANCEL in mail, stopped, now >= task.until)
+        _raise_if_over(report, cancelled, stopped, late=now >= task.until)
         progress = report.progress or kept.state.progress
         await kept.save(
             news=progress if progress != kept.state.progress else None,
             progress=progress,
-            refused_polls=refused,
+            refused_since=refused_since,
             wake_time=min(self.gateway.clock() + pause, task.until) if route.polls else task.until,
         )
         return None
 
     async def settle_by_late_callback(self, call_id: str, mail: dict[str, bytes]) -> None:
-        """A write that lost its acknowledgement, or ran out of time, is unknown until its result comes."""
-        if not any(name.startswith("result/") for name in mail) or not (
-            entry := await self.ledger.find(call_id)
-        ):
+        """The provider's own result overrules a doubt, and a cancellation that it had confirmed."""
+        entry = await self.ledger.find(call_id) if any(name.startswith("result/") for name in mail) else None
+        if not entry or not (letter := mail.get(f"result/{entry.claim.provider}")):
             return
-        claim, now = entry.claim, self.gateway.clock()
-        capability = self.gateway.snapshot.capabilities.get(claim.capability)
-        letter = mail.get(f"result/{claim.provider}")
-        if claim.state_at(now) is State.RUNNING:
+        state, report = entry.claim.state_at(now := self.gateway.clock()), _decode(letter)
+        capability = self.gateway.snapshot.capabilities.get(entry.claim.capability)
+        if state is State.RUNNING:
             await self.shelf.store.commit(self.shelf.agenda.reminder(call_id, now + 1))
-        elif (
-            claim.state_at(now) is State.UNKNOWN
-            and capability
-            and letter
-            and (reply := _decode(letter).reply)
-        ):
+        elif (reply := report.reply) and capability and state in (State.UNKNOWN, State.FAILED):
             output = capability.output.conform(reply.value, xml=reply.xml, selected=reply.selected)
             await self.ledger.settle(entry, happened=True, by="callback", output=output)
+        elif report.failure is not None and state is State.UNKNOWN:
+            await self.ledger.conclude(entry, State.FAILED, Failure.of(_failed(report.failure)))
+
+    async def _stop(self, kept: Kept, node: Node, route: TaskRoute, task: Task) -> bool:
+        for pause in _CANCEL_PAUSES:
+            await asyncio.sleep(pause)
+            try:
+                return await self._ask(kept, node, route.cancel, task.task_id)
+            except ReachError as error:
+                if error.reason not in UNAVAILABILITY:
+                    break
+        return False
 
     def _node(self, name: str, provider: str) -> Node | None:
         capability = self.gateway.snapshot.capabilities.get(name)
@@ -142,26 +156,32 @@ def _backoff(age: float) -> float:
     return min(max(age / 4, _SHORTEST_WAIT), _LONGEST_WAIT)
 
 
-def _count_refusal(refused: int, error: ReachError) -> int:
+def _in_mail(mail: dict[str, bytes], task: Task) -> Report:
+    letter = mail.get(f"result/{task.provider}") or mail.get(f"progress/{task.provider}")
+    return _decode(letter) if letter else Report()
+
+
+def _refused_since(since: float | None, error: ReachError, now: float) -> float | None:
     if error.reason in UNAVAILABILITY or error.reason is Reason.STORE_UNAVAILABLE:
-        return refused
-    if refused + 1 >= _MAX_REFUSED_POLLS:
-        raise _lost(f"The provider no longer tells of the task. {error.message}")
-    return refused + 1
+        return since
+    if since and now - since >= _LOST_AFTER:
+        message = f"The provider no longer tells of the task. {error.message}"
+        raise ReachError(Reason.PROVIDER_FAILED, message, delivery=Delivery.UNKNOWN)
+    return since or now
 
 
 def _raise_if_over(report: Report, cancelled: bool, stopped: bool, late: bool) -> None:
     if cancelled and (stopped or report.is_final):
         raise ReachError(Reason.CANCELLED, "The provider has stopped the task.", delivery=Delivery.REJECTED)
     if cancelled:
-        message = "The call was cancelled, but the provider could not be stopped, and may finish the task."
+        message = "The call was cancelled, but the provider has not said that it stopped, and may finish."
         raise ReachError(Reason.CANCELLED, message, delivery=Delivery.UNKNOWN)
     if report.failure is not None:
-        message = f"The task failed: {report.failure}" if report.failure else "The task failed."
-        raise ReachError(Reason.PROVIDER_REJECTED, message, delivery=Delivery.REJECTED)
+        raise _failed(report.failure)
     if late:
         raise ReachError(Reason.TIMEOUT, "The task had no result by its deadline.", delivery=Delivery.UNKNOWN)
 
 
-def _lost(message: str) -> ReachError:
-    return ReachError(Reason.PROVIDER_FAILED, message, delivery=Delivery.UNKNOWN)
+def _failed(words: str) -> ReachError:
+    message = f"The task failed: {words}" if words else "The task failed."
+    return ReachError(Reason.PROVIDER_REJECTED, message, delivery=Delivery.REJECTED)

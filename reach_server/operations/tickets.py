@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reach_server.contracts.input import parse_arguments
 from reach_server.durable.call import Answer
 from reach_server.durable.shelf import Kept, Shelf, Stale
 from reach_server.expressions import fields
 from reach_server.model.call import Call
 from reach_server.model.errors import ReachError, Reason
-from reach_server.model.values import Json, shorten
+from reach_server.model.values import Json, parse_json, shorten
 from reach_server.model.wait import Approval, Question
 from reach_server.operations.operators import MAX_NOTE, PAGE, Operators
 from reach_server.pipeline.gateway import Gateway
@@ -89,7 +88,10 @@ def _output(view: TicketView, verdict: str, output_json: str) -> Json:
         raise ReachError(Reason.INVALID_ARGUMENTS, f"This ticket is {kind}: {fitting} it, or reject it.")
     if verdict != "answer":
         return None
-    output = parse_arguments(output_json)
+    try:
+        output = parse_json(output_json)
+    except ValueError as error:
+        raise ReachError(Reason.INVALID_ARGUMENTS, f"The answer is not valid JSON: {error}.") from None
     if view.capability and (problems := view.capability.output.check(output).mismatches):
         listed = "; ".join(map(str, problems))
         raise ReachError(

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec import Raw
 
 from reach_server.adapters.interface import Dispatch
-from reach_server.durable.outbox import Outbox
+from reach_server.durable.outbox import Message, Outbox
 from reach_server.model.call import Call, Result
 from reach_server.model.errors import ReachError
 from reach_server.model.values import Json
@@ -27,15 +28,8 @@ class Webhooks:
     async def deliver(self, message_id: str) -> None:
         if not (message := await self.outbox.find(message_id)):
             return
-        webhook, now = self.gateway.snapshot.webhooks.get(message.webhook), self.gateway.clock()
-        try:
-            if webhook:
-                async with asyncio.timeout(_TIMEOUT):
-                    await webhook.send(
-                        Dispatch({"id": message.id} | message.body, message.trace_id, _TIMEOUT, message.id)
-                    )
-        except (ReachError, TimeoutError):
-            age = now - message.time
+        age = (now := self.gateway.clock()) - message.time
+        if not await self._took(message):
             log.warning(
                 "the webhook %s has not taken message %s for %.0f s", message.webhook, message.id, age
             )
@@ -43,6 +37,16 @@ class Webhooks:
                 await self.outbox.postpone(message, now + min(max(age / 2, _SHORTEST_WAIT), _LONGEST_WAIT))
                 return
         await self.outbox.remove(message)
+
+    async def _took(self, message: Message) -> bool:
+        if webhook := self.gateway.snapshot.webhooks.get(message.webhook):
+            with suppress(ReachError, TimeoutError):
+                async with asyncio.timeout(_TIMEOUT):
+                    await webhook.send(
+                        Dispatch({"id": message.id} | message.body, message.trace_id, _TIMEOUT, message.id)
+                    )
+                    return True
+        return False
 
 
 def call_ended(call: Call, end: Result | ReachError) -> dict[str, Json]:

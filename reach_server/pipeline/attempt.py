@@ -65,7 +65,11 @@ class Sender:
         if node.call_token or capability.mode is Mode.TASK:
             await self.issuer.equip(dispatch, errand, node, timeout)
         if capability.mode is Mode.STREAM:
-            return await self.streams.relay(errand, node, dispatch, trial.made, trial.on_stream)
+            try:
+                return await self.streams.relay(errand, node, dispatch, trial.made, trial.on_stream)
+            finally:
+                if node.agent:
+                    await self.issuer.delegations.withdraw(dispatch.call_token)
         async with asyncio.timeout(timeout):
             reply = await node.send(dispatch)
         if isinstance(reply, Acknowledgement):

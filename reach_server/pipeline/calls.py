@@ -142,6 +142,7 @@ def _adopt(call: Call, session: Session, snapshot: Snapshot) -> None:
     call.caller, call.accounts = session.caller, session.accounts(agent)
     if inherited := session.inherited:
         call.parent_id, call.trace_id = inherited.parent.call_id, inherited.trace_id
+        call.send_by = inherited.deadline
         call.deadline = min(filter(None, (inherited.deadline, call.deadline)), default=None)
     if call.webhook and call.webhook not in agent.webhooks:
         rule = f"is not one of this agent's. {suggest(call.webhook[:200], agent.webhooks)}"

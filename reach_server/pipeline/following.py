@@ -52,7 +52,7 @@ class Following:
     async def status(self, reader: Reader, call_id: str) -> Status:
         state = await self._find(reader.caller, call_id)
         if state.wait:
-            progress = state.progress if _may_read(reader, state.call) else None
+            progress = state.progress if _rights(reader, state.call) else None
             return Status(state.call, state.sequence, progress, accepted(state.wait))
         try:
             return Status(state.call, state.sequence + 1, None, await self._result(reader, state, state.call))
@@ -89,7 +89,8 @@ class Following:
         """Waits a little for the end, since only that says whether the cancellation came in time."""
         state = await self._find(reader.caller, call_id)
         if state.wait:
-            _rights(reader, state.call)
+            if not _rights(reader, state.call):
+                raise ReachError(Reason.PERMISSION_DENIED, "This session could not have made this call.")
             await self.shelf.tell(
                 call_id, CANCEL, b"", state.wait.until - self.clock() + self.shelf.retention
             )
@@ -113,55 +114,62 @@ class Following:
         if isinstance(news, Accepted):
             return structs.replace(news, notices=repeat_notices(own)) if own else news
         if isinstance(news, Progress):
-            return news if _may_read(reader, call) else Progress()
+            return news if _rights(reader, call) else Progress()
         data = dump_json(_visible(Outcome(news.data, "", news.group), reader, call).output)
         await reader.meter.spend(0, estimate_tokens(data))
         return Chunk(Raw(data), news.group)
 
     async def _result(self, reader: Reader, state: DurableCall, told_as: Call) -> Result:
-        outcome = _visible(await self._outcome(state), reader, state.call)
+        try:
+            outcome = _visible(await self._outcome(state), reader, state.call)
+        except ReachError as error:
+            if _rights(reader, state.call):
+                raise
+            raise ReachError(
+                error.reason, "This session has no right to more of this call.", delivery=error.delivery
+            ) from None
         output = dump_json(outcome.output)
         result = result_of(told_as, outcome, output, await reader.meter.spend(0, estimate_tokens(output)))
         attempts = 0 if told_as.repeats else len(state.call.own_attempts)
         return structs.replace(result, sequence=state.sequence + 1, attempts=attempts)
 
     async def _outcome(self, state: DurableCall) -> Outcome:
+        """A failure can since have been overruled in the ledger."""
         call = state.call
         if not call.failure:
             assert call.outcome
             return call.outcome
-        if (
-            call.failure.delivery is Delivery.UNKNOWN
-            and state.claimed
-            and (entry := await self.ledger.find(call.id))
-        ):
-            if entry.claim.outcome:
-                return entry.claim.outcome
-            if entry.claim.state is State.NOT_HAPPENED:
-                message = "The write did not happen, as has since been found out. It is safe to try again."
-                raise ReachError(Reason.PROVIDER_FAILED, message, delivery=Delivery.REJECTED)
-        raise call.failure.error()
+        entry = await self.ledger.find(call.id) if state.claimed else None
+        if entry and entry.claim.outcome:
+            return entry.claim.outcome
+        if entry and entry.claim.state is State.NOT_HAPPENED:
+            message = "The write did not happen, as has since been found out. It is safe to try again."
+            raise ReachError(Reason.PROVIDER_FAILED, message, delivery=Delivery.REJECTED)
+        raise ((entry and entry.claim.failure) or call.failure).error()
 
 
-def _rights(reader: Reader, call: Call) -> Rights:
-    if not (rights := reader.snapshot.policy.rights(reader.caller, call.capability)):
-        raise ReachError(Reason.PERMISSION_DENIED, "This session may not use the capability of this call.")
-    rights = rights.given(reader.caller, call.arguments)
+def _rights(reader: Reader, call: Call) -> Rights | None:
+    """`None` unless the reader could itself have made this call, in the group where it runs."""
+    snapshot, caller = reader.snapshot, reader.caller
+    try:
+        rights = snapshot.resolve(caller, call.capability, call.route)[1].given(caller, call.arguments)
+    except ReachError:
+        return None
+    assert call.caller
+    if sent_to := [one.provider for one in call.attempts if one.sent and one.provider in snapshot.providers]:
+        groups = {snapshot.providers[sent_to[-1]].group}
+    else:
+        owner = snapshot.policy.rights(call.caller, call.capability)
+        groups = set(call.route[:1] or (owner.groups if owner else ()))
     # No check is asked again for a reader, so none can show more.
-    return rights.strictest() if rights.has_checks else rights
-
-
-def _may_read(reader: Reader, call: Call) -> bool:
-    return reader.snapshot.policy.rights(reader.caller, call.capability) is not None
+    return None if not groups <= rights.groups else rights.strictest() if rights.has_checks else rights
 
 
 def _visible(outcome: Outcome, reader: Reader, call: Call) -> Outcome:
-    try:
+    with suppress(ReachError):
         rights = _rights(reader, call)
-        if outcome.group in rights.groups or (outcome.degraded and outcome.degraded.source == "capability"):
+        if rights and (outcome.group in rights.groups or outcome.degraded):
             return visible(outcome, reader.caller, reader.snapshot, rights)
-    except ReachError:
-        pass
     message = "The call has run, but this session may not read its output."
     raise ReachError(Reason.PERMISSION_DENIED, message, delivery=Delivery.UNKNOWN)
 

@@ -94,7 +94,7 @@ class Inquiries:
         self, call: Call, caller: Caller, snapshot: Snapshot, arguments: Json, group: str, provider: str = ""
     ) -> Json:
         with self.recorder.recording(call):
-            capability, call.caller = snapshot.capabilities[call.capability], caller
+            capability, call.caller = snapshot.capabilities[call.capability], call.caller or caller
             call.mask |= capability.mask
             call.arguments = prepare_arguments(call, caller, capability, dump_json(arguments).decode())
             nodes = [node for node in capability.nodes if node.group == group]

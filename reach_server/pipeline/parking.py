@@ -12,7 +12,8 @@ from reach_server.durable.shelf import Commit, Kept, Shelf, mail_key
 from reach_server.model.call import Call
 from reach_server.model.clock import Clock
 from reach_server.model.errors import ReachError, Reason
-from reach_server.model.wait import Approval, Question, Release, Task, Wait
+from reach_server.model.values import dump_json
+from reach_server.model.wait import LONGER_THAN_ANY_WAIT, Approval, Question, Release, Task, Wait
 from reach_server.pipeline.errand import Errand
 from reach_server.pipeline.snapshot import Snapshot
 from reach_server.store.interface import Put
@@ -21,7 +22,6 @@ log = logging.getLogger(__name__)
 
 WEBHOOK = "webhook/"
 _FIRST_POLL = 0.2
-_LONGER_THAN_ANY_WAIT = 400 * 86400
 
 
 @dataclass
@@ -41,13 +41,15 @@ class Parking:
         )
         kept = errand.kept or Kept(self.shelf, new)
         webhook = (
-            [Put(mail_key(call.id, WEBHOOK + call.webhook), b"")] if call.webhook and not errand.kept else []
+            [Put(mail_key(call.id, _letter(call)), dump_json(call.caller))]
+            if call.webhook and not errand.kept
+            else []
         )
         await self.move(kept, wait, errand.snapshot, webhook, hold.park if hold else None, **changes)
         return wait
 
     async def add_webhook(self, repeat: Call) -> None:
-        await self.shelf.tell(repeat.repeats, WEBHOOK + repeat.webhook, b"", _LONGER_THAN_ANY_WAIT)
+        await self.shelf.tell(repeat.repeats, _letter(repeat), dump_json(repeat.caller), LONGER_THAN_ANY_WAIT)
 
     async def move(
         self,
@@ -97,6 +99,12 @@ class Parking:
         }
         webhook = snapshot.desk(ticket.desk).notify
         return self.outbox.post(webhook, call.trace_id, body) if webhook else []
+
+
+def _letter(call: Call) -> str:
+    """It holds the caller, under whose rights the webhook is told."""
+    assert call.caller
+    return f"{WEBHOOK}{call.webhook}/{call.caller.session_id}"
 
 
 def iso_time(seconds: float) -> str:

@@ -68,6 +68,9 @@ class _Relay:
 
     async def take(self, chunk: Reply) -> None:
         assert self._errand.sink
+        contract = self._errand.capability.output
+        if chunk.text and contract.check(chunk.value).broken and not contract.check(chunk.text).broken:
+            chunk = Reply(chunk.text)
         outcome = checked(chunk, self._errand, self._node, self._made)
         if len(self._notices) < _MAX_NOTICES:
             self._notices |= dict.fromkeys(outcome.notices)

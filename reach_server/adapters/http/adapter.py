@@ -56,4 +56,5 @@ class HttpAdapter(Adapter):
         await self._client.close()
 
     async def _send(self, builder: RequestBuilder, reader: ReplyReader, dispatch: Dispatch) -> Reply:
-        return reader.output(*await self._client.call(builder, reader, dispatch))
+        document, redactor, _ = await self._client.call(builder, reader, dispatch)
+        return reader.output(document, redactor)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Awaitable, Callable
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import aiohttp
 
@@ -23,6 +24,12 @@ _UNAUTHORISED = 401, 403
 Follow = Callable[[Redactor, aiohttp.ClientResponse], Awaitable[None]]
 
 
+class Answer(NamedTuple):
+    document: Document
+    redactor: Redactor
+    status: int
+
+
 class Client:
     def __init__(self, settings: HttpProvider, clock: Clock) -> None:
         self.url = settings.url
@@ -35,7 +42,7 @@ class Client:
 
     async def call(
         self, builder: RequestBuilder, reader: ReplyReader, dispatch: Dispatch, follow: Follow | None = None
-    ) -> tuple[Document, Redactor]:
+    ) -> Answer:
         """With `follow`, the body of a success goes there as it comes."""
         request = await builder.build(dispatch.arguments)
         request.headers["traceparent"] = f"00-{dispatch.trace_id}-{random.getrandbits(64) | 1:016x}-00"
@@ -46,7 +53,7 @@ class Client:
         response = await self.exchange(request, dispatch, follow and partial(self._follow, follow, dispatch))
         redactor = self.redactor(*dispatch.secrets)
         try:
-            return reader.accept(response, redactor, self.clock()), redactor
+            return Answer(reader.accept(response, redactor, self.clock()), redactor, response.status)
         except ReachError as error:
             if response.status in _UNAUTHORISED and isinstance(self._credential, Tokens):
                 error.credential = "stale"

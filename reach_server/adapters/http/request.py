@@ -31,7 +31,7 @@ class RequestBuilder:
         node: HttpNode,
         declared: Collection[str],
         *,
-        accept: str = "",
+        headers: dict[str, str] | None = None,
         limit: int = MAX_REQUEST_BYTES,
     ) -> None:
         self._limit = limit
@@ -46,7 +46,8 @@ class RequestBuilder:
         templates = [*(template for _, template in self._query), *node.headers.values(), node.body]
         self.used = {name for template in templates if template for name in template.names}
         self.used |= {name for segment in self._segments for name, *_ in segment.placeholders}
-        self._accept = accept or ("application/xml, text/xml" if node.format == "xml" else "application/json")
+        accept = "application/xml, text/xml" if node.format == "xml" else "application/json"
+        self._usual_headers = {"Accept": accept, "User-Agent": "reach"} | (headers or {})
         self._has_body = node.body is not None or node.method in ("POST", "PUT", "PATCH")
         # What the configuration says must not be overridden by an argument, however it is spelt.
         fixed = node.body and self._fields_of(node.body.source)
@@ -105,7 +106,7 @@ class RequestBuilder:
         return f"?{query}" if query else ""
 
     def _headers(self, arguments: dict[str, Json]) -> CIMultiDict[str]:
-        headers = CIMultiDict({"Accept": self._accept, "User-Agent": "reach"})
+        headers = CIMultiDict(self._usual_headers)
         for name, template in self._node.headers.items():
             if (value := template.fill(arguments)) is ABSENT or value is None:
                 continue

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 from decimal import Decimal
+from http import HTTPStatus
 
 from msgspec import structs
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from reach_server.adapters.http.client import Client
+from reach_server.adapters.http.client import Answer, Client
 from reach_server.adapters.http.document import Document
 from reach_server.adapters.http.reply import ReplyReader, value_at
 from reach_server.adapters.http.request import RequestBuilder
@@ -32,7 +33,7 @@ class HttpTask(TaskRoute):
     async def __call__(self, dispatch: Dispatch) -> Acknowledgement:
         if self.calls_back:
             dispatch.arguments = dispatch.arguments | {CALLBACK_URL: dispatch.callback_url}
-        document, _ = await self._client.call(self._submit, self._reader, dispatch)
+        document = (await self._client.call(self._submit, self._reader, dispatch)).document
         task_id = value_at(self._node.task_id, document)
         if self._node.task_id and (type(task_id) not in (str, int) or task_id == ""):
             # Not a fault, which would be retried: the provider has taken the task.
@@ -43,12 +44,13 @@ class HttpTask(TaskRoute):
     async def poll(self, task_id: Json, dispatch: Dispatch) -> Report:
         assert self._poll
         assert self._node.poll
-        return self._report(self._node.poll, *await self._ask(self._poll, task_id, dispatch))
+        document, redactor, _ = await self._ask(self._poll, task_id, dispatch)
+        return self._report(self._node.poll, document, redactor)
 
     async def cancel(self, task_id: Json, dispatch: Dispatch) -> bool:
-        if self._cancel:
-            await self._ask(self._cancel, task_id, dispatch)
-        return bool(self._cancel)
+        if not self._cancel:
+            return False
+        return (await self._ask(self._cancel, task_id, dispatch)).status != HTTPStatus.ACCEPTED
 
     def read_callback(self, content_type: str, body: bytes, signature: str) -> Report:
         assert self._node.callback
@@ -70,9 +72,7 @@ class HttpTask(TaskRoute):
         }
         return RequestBuilder(self._client.url, self._node.model_copy(update=own | {"headers": headers}), ())
 
-    async def _ask(
-        self, builder: RequestBuilder, task_id: Json, dispatch: Dispatch
-    ) -> tuple[Document, Redactor]:
+    async def _ask(self, builder: RequestBuilder, task_id: Json, dispatch: Dispatch) -> Answer:
         values = dispatch.arguments | dict.fromkeys(self._node.task_id_names, task_id)
         used = {name: value for name, value in values.items() if name in builder.used}
         return await self._client.call(builder, self._reader, structs.replace(dispatch, arguments=used))
