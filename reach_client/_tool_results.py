@@ -1,0 +1,111 @@
+"""What a model reads: one JSON object for each outcome, with the gateway's numbers untouched."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from msgspec import Raw
+
+from reach_client import _wire as wire
+from reach_client._errors import ReachError
+from reach_client._own_tools import CANCEL, CHECK, READ_RESULT
+from reach_client._types import CallStatus, Notice, Page, Result
+
+_BYTES_PER_TOKEN = 3  # the gateway's own estimate
+
+_NEXT = {
+    "retry": "It is safe to make the same call again.",
+    "fix_arguments": "Correct the arguments, and call again.",
+    "try_another": "Do not repeat this call. Try another tool or other arguments.",
+    "verify": "It may have happened. Do not repeat it or work round it: check with a tool that reads, "
+    "or tell the user that the outcome is unknown.",
+    "stop": "Do not repeat this call. Tell the user why it failed.",
+}
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    text: str
+    """One JSON object."""
+    is_error: bool = False
+
+
+class Chunks:
+    """The beginning of a stream, up to a limit, and a count of the rest."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._room = max_tokens * _BYTES_PER_TOKEN - len("[]")
+        self._kept: list[Raw] = []
+        self._count = 0
+        self._cut = ""
+
+    def add(self, data_json: str) -> None:
+        data = data_json.encode()
+        if len(self._kept) == self._count and len(data) < self._room:
+            self._kept.append(Raw(data))
+            self._room -= len(data) + 1
+        elif not self._count:  # Halved, as quoting can double it.
+            self._cut = data[: self._room // 2].decode(errors="ignore")
+        self._count += 1
+
+    def fields(self) -> dict[str, Any]:
+        left_out = self._count - len(self._kept)
+        words = f"The last {left_out} of {self._count} chunks did not fit, and are not kept."
+        return present(chunks=self._kept, start_of_first_chunk=self._cut, left_out=left_out and words)
+
+
+def present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
+
+
+def answer(fields: dict[str, Any]) -> ToolResult:
+    return ToolResult(wire.dump(fields).decode(), is_error="error" in fields)
+
+
+def of_result(result: Result) -> dict[str, Any]:
+    more = f"For what was left out, call {READ_RESULT.name} with this result_ref."
+    return {"output": Raw(result.output_json.encode())} | present(
+        replayed=result.replayed,
+        degraded=result.degraded and present(**asdict(result.degraded)),
+        notices=of_notices(result.notices),
+        result_ref=result.result_ref,
+        next=result.result_ref and more,
+    )
+
+
+def of_page(page: Page) -> dict[str, Any]:
+    return {"output": Raw(page.output_json.encode())} | present(
+        total_items=page.total_items, next_page_token=page.next_page_token, notices=of_notices(page.notices)
+    )
+
+
+def of_error(error: ReachError) -> dict[str, Any]:
+    advice = "verify" if error.reason == "OUTCOME_UNKNOWN" else error.advice
+    described = present(
+        reason=error.reason or "NO_ANSWER",
+        message=str(error),
+        problems=[present(path=path, message=message) for path, message in error.problems],
+        advice=advice,
+        retry_after_seconds=error.retry_after,
+        call_id=error.call_id,
+    )
+    return {"error": described, "next": _NEXT.get(advice, _NEXT["stop"])}
+
+
+def of_status(call_id: str, status: CallStatus) -> dict[str, Any]:
+    if status.result:
+        return of_result(status.result)
+    if status.error:
+        return of_error(status.error)
+    return present(
+        call_id=call_id,
+        state=status.state,
+        resume_time=status.resume_time,
+        progress=present(fraction=status.fraction, message=status.message),
+        next=f"It has not ended, and goes on. Do not start it again: pass this call_id to {CHECK.name} "
+        f"for its result, or to {CANCEL.name} to stop it.",
+    )
+
+
+def of_notices(notices: Iterable[Notice]) -> list[dict[str, Any]]:
+    return [present(kind=notice.kind, path=notice.path, message=notice.message) for notice in notices]

@@ -1,0 +1,141 @@
+"""Waits for one call on a model's behalf, for no longer than a host will wait for a tool.
+
+Every wait ends by a gRPC deadline, not by the event loop, so a blocking session can run this too.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
+
+from reach_client import _tool_results as results
+from reach_client._async_call import AsyncCall
+from reach_client._async_session import AsyncSession
+from reach_client._call_state import deadline_in, time_left
+from reach_client._errors import ReachError, error_of
+from reach_client._types import CallStatus, Capability, Event
+
+if TYPE_CHECKING:
+    from collections.abc import AsyncGenerator
+
+OnEvent = Callable[[Event], Awaitable[None]] | None
+
+_DEADLINE_SLACK = 0.25  # The gateway can act on a deadline a little before this clock reaches it.
+_cancellations: set[asyncio.Task[None]] = set()
+
+
+class Run:
+    def __init__(self, session: AsyncSession, limit: int, patience: float, on_event: OnEvent) -> None:
+        self._session = session
+        self._limit = limit
+        self._patience = patience
+        self._deadline = deadline_in(patience)
+        self._on_event = on_event
+        self._chunks = results.Chunks(limit)
+        self._status = CallStatus(state="running")
+
+    async def invoke(self, capability: Capability, arguments: str, key: str) -> dict[str, Any]:
+        try:
+            fields = await self._outcome(await self._start(capability, arguments, key))
+        except ReachError as error:
+            fields = self._failure(capability, error)
+        if capability.mode == "stream" and fields.pop("output", None) is not None:
+            fields = {"chunks": []} | fields
+        return fields | self._chunks.fields()
+
+    async def check(self, call_id: str) -> dict[str, Any]:
+        call = self._session.follow(call_id, max_result_tokens=self._limit)
+        status = await call.status()
+        if status.state == "running":
+            # Its past events come too, so none of them says that it is held now.
+            with suppress(ReachError):
+                await self._read(call, leave_if_held=False)
+            status = await call.status()
+        return results.of_status(call_id, status)
+
+    async def _start(self, capability: Capability, arguments: str, key: str) -> AsyncCall:
+        starting = self._session.start(
+            capability.name,
+            arguments,
+            idempotency_key=key,
+            timeout=self._patience if capability.mode == "stream" else None,
+            max_result_tokens=self._limit,
+        )
+        if capability.mode != "task" or not isinstance(self._session, AsyncSession):
+            return await starting
+        # Only its id can cancel a task, so the answer that brings the id must not be dropped.
+        started = asyncio.create_task(starting)
+        try:
+            return await asyncio.shield(started)
+        except asyncio.CancelledError:
+            await _despite_cancellation(_cancel_once_started(started))
+            raise
+
+    async def _outcome(self, call: AsyncCall) -> dict[str, Any]:
+        call._request = None  # The model is told of a replay, so the program needs no warning.
+        try:
+            await self._read(call, leave_if_held=True)
+        except ReachError as error:
+            if error.reason or not call._durable:
+                raise
+        except asyncio.CancelledError:
+            await _despite_cancellation(_cancel(call))
+            raise
+        finally:
+            if call._stream and not call._result:
+                call._close_stream()
+        if call._result:
+            return results.of_result(await call.result())
+        notices = results.present(notices=results.of_notices(call._notices))
+        return results.of_status(call.id, self._status) | notices
+
+    async def _read(self, call: AsyncCall, *, leave_if_held: bool) -> None:
+        events = cast("AsyncGenerator[Event]", call.events(time_left(self._deadline)))
+        async with aclosing(events):
+            async for event in events:
+                self._note(event)
+                if self._on_event:
+                    await self._on_event(event)
+                if leave_if_held and self._status.state in ("awaiting_person", "deferred"):
+                    return
+
+    def _note(self, event: Event) -> None:
+        if event.kind == "chunk":
+            self._chunks.add(event.data_json)
+        elif event.kind == "progress":
+            self._status = replace(self._status, fraction=event.fraction, message=event.message)
+        else:
+            self._status = replace(self._status, state=event.state, resume_time=event.resume_time)
+
+    def _failure(self, capability: Capability, error: ReachError) -> dict[str, Any]:
+        out_of_time = error.reason in ("", "TIMEOUT") and (time_left(self._deadline) or 0) < _DEADLINE_SLACK
+        if capability.mode == "stream" and out_of_time:
+            words = f"The stream had not ended after {self._patience:g} seconds, and was closed."
+            if capability.effect == "read":
+                return {"chunks": [], "incomplete": words}
+            reason = "OUTCOME_UNKNOWN" if capability.effect == "write" else "TIMEOUT"
+            error = error_of(reason, words, advice="retry", call_id=error.call_id)
+        elif not error.reason and capability.effect != "write":
+            error.advice = "retry"
+        return results.of_error(error)
+
+
+async def _cancel(call: AsyncCall) -> None:
+    # One with notices repeats an earlier call, or was merged into it: that is not this caller's to stop.
+    if call._durable and not call._notices:
+        with suppress(ReachError, RuntimeError):  # The session may have ended meanwhile.
+            await call.cancel()
+
+
+async def _cancel_once_started(started: Awaitable[AsyncCall]) -> None:
+    with suppress(ReachError):
+        await _cancel(await started)
+
+
+async def _despite_cancellation(work: Coroutine[Any, Any, None]) -> None:
+    """In a task of its own, since a cancel scope cancels every later wait of this one too."""
+    task = asyncio.create_task(work)
+    _cancellations.add(task)
+    task.add_done_callback(_cancellations.discard)
+    await asyncio.shield(task)

@@ -1,0 +1,148 @@
+"""A session's capabilities as tools for a model, whichever vendor or protocol carries them."""
+
+from dataclasses import replace
+from typing import Any
+
+from reach_client import _own_tools as own
+from reach_client import _tool_results as results
+from reach_client import _wire as wire
+from reach_client._async_session import AsyncSession
+from reach_client._errors import ReachError, error_of
+from reach_client._tool_arguments import as_text, split_key
+from reach_client._tool_index import Entry, Index, Tool, index_of
+from reach_client._tool_names import alias
+from reach_client._tool_results import ToolResult
+from reach_client._tool_run import OnEvent, Run
+
+__all__ = ["Tool", "ToolResult", "Toolbox"]
+
+_SEARCH_COUNT = 8
+_SUMMARY_LENGTH = 240
+_KEY_IGNORED = {"kind": "repaired", "message": "This tool takes no idempotency key, so yours was not used."}
+
+
+class Toolbox:
+    """The user and the budget are the session's: nothing that a model sends can change them."""
+
+    def __init__(
+        self,
+        session: AsyncSession,
+        *,
+        search_over: int = 40,
+        max_result_tokens: int = 2000,
+        patience: float = 50.0,
+    ) -> None:
+        self._session = session
+        self._search_over = search_over
+        self._max_result_tokens = max_result_tokens
+        self._patience = patience
+        self._index = index_of(session._catalogue)
+        self._limits: dict[str, int] = {}
+        """Of the calls that were left running, where the capability has its own."""
+
+    async def tools(self) -> list[Tool]:
+        """Raises `ReachError` if the gateway cannot be asked."""
+        index = await self._refreshed()
+        if len(index.capabilities) > self._search_over:
+            offered = [
+                own.SEARCH,
+                own.DESCRIBE,
+                replace(own.USE, effect="read") if index.only_reads else own.USE,
+            ]
+        else:
+            offered = [entry.tool for entry in index.entries]
+        # Any capability may be held for an approval, and the catalogue does not say which.
+        return [*offered, own.READ_RESULT, own.CHECK, own.CANCEL]
+
+    async def call(self, name: str, arguments: wire.Arguments, on_event: OnEvent = None) -> ToolResult:
+        """`name` is a tool's or a capability's. A failure is a result too, written for the model."""
+        try:
+            return results.answer(await self._dispatch(name, as_text(arguments), on_event))
+        except ReachError as error:
+            return results.answer(results.of_error(error))
+
+    async def _dispatch(self, name: str, text: str, on_event: OnEvent) -> dict[str, Any]:
+        match request := own.parse_request(name, text):
+            case own.ReadResult():
+                return await self._read_result(request)
+            case own.Check(call_id):
+                return await Run(self._session, self._limit_of(call_id), self._patience, on_event).check(
+                    call_id
+                )
+            case own.Cancel(call_id):
+                return await self._cancel(call_id)
+            case own.Search(query, count):
+                return await self._search(query, count or _SEARCH_COUNT)
+            case own.Describe(described):
+                return await self._describe(described)
+            case own.Use(used, arguments):
+                inner = bytes(arguments).decode()
+                return await self._dispatch_inner(used, "{}" if inner == "null" else inner, on_event)
+        return await self._invoke(await self._find(name), text, on_event)
+
+    async def _dispatch_inner(self, name: str, text: str, on_event: OnEvent) -> dict[str, Any]:
+        if name in own.REQUESTS and name != own.USE.name:
+            return await self._dispatch(name, text, on_event)
+        return await self._invoke(await self._find(name), text, on_event)
+
+    async def _invoke(self, entry: Entry, text: str, on_event: OnEvent) -> dict[str, Any]:
+        capability = entry.capability
+        # A withheld key is taken out too: left among the arguments, it would make a repeat look new.
+        text, key = split_key(text, entry.key_argument) if entry.key_argument else (text, "")
+        run = Run(
+            self._session, capability.max_result_tokens or self._max_result_tokens, self._patience, on_event
+        )
+        fields = await run.invoke(capability, text, "" if capability.withholds_key else key)
+        if key and capability.withholds_key:
+            fields["notices"] = [*fields.get("notices", ()), _KEY_IGNORED]
+        if "call_id" in fields and capability.max_result_tokens:
+            self._limits[fields["call_id"]] = capability.max_result_tokens
+        return fields
+
+    async def _read_result(self, request: own.ReadResult) -> dict[str, Any]:
+        page = await self._session.read_result(
+            request.result_ref,
+            request.select or "",
+            page_size=request.page_size or 0,
+            page_token=request.page_token or "",
+            max_result_tokens=self._max_result_tokens,
+        )
+        return results.of_page(page)
+
+    async def _cancel(self, call_id: str) -> dict[str, Any]:
+        status = await self._session.follow(call_id, max_result_tokens=self._limit_of(call_id)).cancel()
+        if status.error and status.error.reason == "CANCELLED":
+            return {"call_id": call_id, "state": "cancelled", "message": str(status.error)}
+        return {"cancelled": False} | results.of_status(call_id, status)
+
+    async def _search(self, query: str, count: int) -> dict[str, Any]:
+        found = [
+            {"name": alias(one.name), "description": _summary(one.description), "effect": one.effect}
+            for one in await self._session.discover(query, count)
+        ]
+        advice = f"Get a tool's arguments from {own.DESCRIBE.name}, then call it with {own.USE.name}."
+        return {"tools": found, "next": advice if found else "Nothing matches. Search with other words."}
+
+    async def _describe(self, name: str) -> dict[str, Any]:
+        await self._refreshed()
+        tool = (await self._find(name)).tool
+        return {field: getattr(tool, field) for field in ("name", "description", "effect", "input_schema")}
+
+    async def _find(self, name: str) -> Entry:
+        if entry := self._index.by_name.get(name) or (await self._refreshed()).by_name.get(name):
+            return entry
+        searching = len(self._index.capabilities) > self._search_over
+        hint = f"Find one with {own.SEARCH.name}." if searching else "Use one that you were offered."
+        message = f"There is no tool {name[:100]!r}. {hint}"
+        raise error_of("UNKNOWN_CAPABILITY", message, advice="try_another", delivery="not_sent")
+
+    async def _refreshed(self) -> Index:
+        self._index = index_of(await self._session.catalogue())
+        return self._index
+
+    def _limit_of(self, call_id: str) -> int:
+        return self._limits.get(call_id, self._max_result_tokens)
+
+
+def _summary(description: str) -> str:
+    return description if len(description) <= _SUMMARY_LENGTH else description[:_SUMMARY_LENGTH] + "…"
