@@ -1,10 +1,9 @@
 """Okapi BM25, with Lucene's weight for a rare term. In plain Python, so that it needs no numpy."""
 
 import math
-from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 from reach_server.search.terms import query_terms, terms
 
@@ -18,13 +17,13 @@ class Bm25:
     def __init__(self, documents: Sequence[str]) -> None:
         self._lengths: list[int] = []
         # For each term, the documents that have it, grouped by how often they do.
-        self._postings: dict[str, dict[int, array[int]]] = {}
+        self._postings: dict[str, dict[int, list[int]]] = {}
         for position, document in enumerate(documents):
             counts = Counter(terms(document))
             self._lengths.append(counts.total())
             for term, count in counts.items():
                 if term not in self._postings:
-                    self._postings[term] = defaultdict(partial(array, "I"))
+                    self._postings[term] = defaultdict(list)
                 self._postings[term][count].append(position)
 
     def subset(self, positions: Collection[int]) -> Subset:
@@ -37,10 +36,9 @@ class Bm25:
         among = self._all if among is None else among
         scores: dict[int, float] = {}
         for term in query_terms(query):
-            groups = {
-                count: list(filter(among.__contains__, positions))
-                for count, positions in self._postings.get(term, {}).items()
-            }
+            groups = self._postings.get(term, {})
+            if len(among) < len(self._lengths):
+                groups = {count: list(filter(among.__contains__, group)) for count, group in groups.items()}
             matches = sum(map(len, groups.values()))
             rarity = math.log(1 + (len(among) - matches + 0.5) / (matches + 0.5))
             for count, positions in groups.items():

@@ -41,9 +41,7 @@ class Ranking(NamedTuple):
         if after is not None:
             last = -scores[after], after
             scores = {position: score for position, score in scores.items() if (-score, position) > last}
-        least = min(heapq.nlargest(count, scores.values()), default=0)
-        leaders = sorted(position for position, score in scores.items() if score >= least)
-        return sorted(leaders, key=scores.__getitem__, reverse=True)[:count]
+        return heapq.nlargest(count, sorted(scores), key=scores.__getitem__)
 
 
 class Index:
