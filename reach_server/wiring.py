@@ -27,15 +27,19 @@ from reach_server.pipeline.attempts import Attempts
 from reach_server.pipeline.calls import Calls
 from reach_server.pipeline.detached import Detached
 from reach_server.pipeline.fallbacks import Fallbacks
+from reach_server.pipeline.fitting import Fitting
 from reach_server.pipeline.following import Following
 from reach_server.pipeline.gateway import Gateway
 from reach_server.pipeline.inquiries import Inquiries
 from reach_server.pipeline.issuer import Issuer
+from reach_server.pipeline.kept_results import KeptResults
 from reach_server.pipeline.parking import Parking
+from reach_server.pipeline.recall import Recall
 from reach_server.pipeline.recording import Recorder
 from reach_server.pipeline.streams import Streams
 from reach_server.pipeline.writes import Writes
 from reach_server.registry.liveness import Liveness
+from reach_server.results.payloads import Payloads
 from reach_server.routing.permits import Permits
 from reach_server.routing.router import Router
 from reach_server.store.interface import Store
@@ -98,6 +102,7 @@ def _gateway(
     sender = Sender(router, Issuer(signer, delegations, config.server.callback_base, clock), streams, clock)
     attempts = Attempts(sender, router, Permits(store, clock), liveness, clock, random)
     inquiries = Inquiries(attempts, ledger, recorder, clock)
+    fitting = Fitting(Payloads(store, clock), inquiries)
     calls = Calls(
         store,
         sessions,
@@ -105,10 +110,15 @@ def _gateway(
         Writes(ledger, attempts, inquiries, clock),
         Fallbacks(attempts, store, clock),
         parking,
+        fitting,
         Detached(streams, clock),
         recorder,
         clock,
         config.server.max_calls,
     )
-    following = Following(parking.shelf, ledger, clock)
-    return Gateway(config.snapshot, sessions, liveness, attempts, calls, following, signer, clock)
+    readable = (
+        Following(parking.shelf, ledger, fitting, clock),
+        KeptResults(fitting.payloads),
+        Recall(recorder.records, clock),
+    )
+    return Gateway(config.snapshot, sessions, liveness, attempts, calls, *readable, signer, clock)

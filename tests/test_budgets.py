@@ -1,7 +1,7 @@
 import pytest
 
-from reach_client import Budget, ReachError
-from tests.support.gateway import refusal
+from reach_client import Budget, ReachError, Session
+from tests.support.gateway import KEY, refusal
 from tests.support.provider import receipt, reply
 
 
@@ -67,3 +67,15 @@ def test_waiting_and_renewing_do_not_refill_a_budget(serve, api, clock):
 def test_a_negative_budget_is_refused(serve):
     with pytest.raises(ReachError, match="cannot be negative"):
         serve().session(budget=Budget(calls=-1))
+
+
+def test_sessions_of_one_user_and_scope_share_a_budget_also_one_after_another(serve, api):
+    gateway = serve(agent={"budget": {"calls": 2}})
+
+    def left(**terms):
+        with Session(gateway.address, key=KEY, **terms) as session:
+            return session.invoke("do").remaining_budget.calls
+
+    assert [left(budget_scope="a"), left(budget_scope="b"), left(budget_scope="a", user_id="u")] == [1, 1, 1]
+    assert left(budget_scope="a") == 0
+    assert (refusal(left, budget_scope="a").reason, len(api.seen)) == ("BUDGET_EXHAUSTED", 4)

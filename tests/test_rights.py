@@ -210,3 +210,12 @@ def test_nothing_crosses_between_users_who_call_at_once(serve, api):
             lambda session: session.invoke("do").output, [gateway.session(user_id=u) for u in users] * 5
         )
     assert list(outputs) == users * 5
+
+
+def test_a_key_can_pin_its_user(serve, api):
+    gateway = serve(agent={"user": "ada"}, bind={"user": "session.user_id"})
+    gateway.session().invoke("do")
+    assert (api.last.json, refusal(gateway.session, user_id="bob").reason) == (
+        {"user": "ada"},
+        "PERMISSION_DENIED",
+    )

@@ -1,8 +1,6 @@
 """The JSON Schema Test Suite, through the gateway: each case is the reply of a strict capability."""
 
 import csv
-import os
-from pathlib import Path
 
 import pytest
 
@@ -12,11 +10,11 @@ from reach_server.contracts.keywords import DRAFT_7
 from reach_server.contracts.schema import schema_mistakes
 from reach_server.model.errors import ReachError
 from reach_server.model.values import dump_json, parse_json
+from tests.support.corpus import CORPUS
 from tests.support.gateway import capability, configuration
-from tests.support.programs import ROOT
 from tests.support.provider import reply
 
-SUITE = Path(os.environ.get("REACH_CORPUS", ROOT.parent / "shared/corpus")) / "json-schema"
+SUITE = CORPUS / "json-schema"
 FILES = sorted(SUITE.glob("draft*/*.json"))
 pytestmark = pytest.mark.skipif(not FILES, reason="the JSON Schema Test Suite is absent: see REACH_CORPUS")
 

@@ -509,7 +509,7 @@ class InvokeRequest(google.protobuf.message.Message):
     gets the first outcome. Without one, a write is known by its arguments. A read ignores it.
     """
     max_result_tokens: builtins.int
-    """Trims the output to fit: at least 50. Unset returns it whole; an output too large for one message
+    """Trims the output to fit. Unset returns it whole; an output too large for one message
     then comes as a `result_ref` alone.
     """
     webhook: builtins.str
@@ -1168,7 +1168,7 @@ class RecallRequest(google.protobuf.message.Message):
     intent: builtins.str
     """What the agent is about to do, in plain words. Empty asks for the latest."""
     max_result_tokens: builtins.int
-    """For all of the memories together. 1,000 if unset, and at least 50."""
+    """For all of the memories together. 1,000 if unset."""
     count: builtins.int
     """5 if unset, and at most 50."""
     def __init__(
@@ -1224,7 +1224,7 @@ class Memory(google.protobuf.message.Message):
     arguments_json: builtins.str
     """As the agent sent them, trimmed to fit."""
     output_json: builtins.str
-    """As the agent got it, trimmed to fit. For a failure, its message."""
+    """Masked as in a record, and trimmed to fit. For a failure, its message."""
     result_ref: builtins.str
     """Of the whole output, if that was kept."""
     @property

@@ -48,6 +48,11 @@ class Meter:
         for tab in self._tabs:
             await tab.admit()
 
+    async def admit_reading(self) -> None:
+        """Reading what an earlier call has left takes no call, and needs only tokens."""
+        for tab in self._tabs:
+            await tab.admit_reading()
+
     async def spend(self, provider_time: float, result_tokens: int = 0) -> Budget:
         """Returns what is left. Never fails: the call has run by now."""
         left = UNLIMITED
@@ -83,6 +88,12 @@ class _Tab:
         except Refused:
             raise await self._exhausted() from None
         self._admitted = True
+
+    async def admit_reading(self) -> None:
+        if key := self._keys.get("result_tokens"):
+            (spent,) = await self._store.get(key)
+            if int(spent or 0) >= self._limits["result_tokens"]:
+                raise await self._exhausted()
 
     async def spend(self, provider_time: float, result_tokens: int) -> Budget:
         amounts = {"calls": 0, "provider_time": provider_time, "result_tokens": result_tokens}

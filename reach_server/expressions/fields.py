@@ -5,7 +5,7 @@ A step passes through arrays, and `*` stands for any one key.
 
 import re
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Annotated
 
 from reach_server.model.settings import compiled
@@ -68,12 +68,25 @@ def _holds(text: str, fields: Fields, replacement: Callable[[Json], Json] | None
         return any("*" in names or field_name(key) in names for key in _QUOTED_KEY.findall(text))
 
 
+def inside(fields: Fields, key: str) -> Fields:
+    """What is left of the fields under one key."""
+    if () in fields:
+        return fields
+    named, otherwise = _steps(fields)
+    return named.get(field_name(key), otherwise)
+
+
+def touches(fields: Fields, path: Path) -> bool:
+    """Whether the path leads to one of the fields, or into one."""
+    return bool(_at(fields, path))
+
+
 def covers(fields: Fields, path: Path) -> bool:
-    for step in path:
-        if isinstance(step, str) and () not in fields:
-            named, otherwise = _steps(fields)
-            fields = named.get(field_name(step), otherwise)
-    return () in fields
+    return () in _at(fields, path)
+
+
+def _at(fields: Fields, path: Path) -> Fields:
+    return reduce(inside, (step for step in path if isinstance(step, str)), fields)
 
 
 def common(first: Fields, second: Fields) -> Fields:

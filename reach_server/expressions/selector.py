@@ -72,7 +72,7 @@ class Selector:
             tree: _Tree = copy.deepcopy(jmespath.compile(source).parsed)
         except JMESPathError as error:
             raise ValueError(f"not valid JMESPath: {str(error).splitlines()[0].rstrip(':')}") from None
-        for node in _nodes(tree):
+        for node in nodes_of(tree):
             known = _ExactFunctions.FUNCTION_TABLE
             if node["type"] == "function_expression" and node["value"] not in known:
                 raise ValueError(f"there is no function '{node['value']}'. {suggest(node['value'], known)}")
@@ -80,7 +80,7 @@ class Selector:
                 node["value"] = parse_json(dump_json(node["value"]).decode())
         # XML cannot tell one element from a list of one, so there `[]`, `[0]` and `[?]` take either.
         self._tree, self._xml_tree = tree, copy.deepcopy(tree)
-        for node in list(_nodes(self._xml_tree)):
+        for node in list(nodes_of(self._xml_tree)):
             if node["type"] in _OVER_A_LIST:
                 node["children"][0] = {"type": "as_list", "children": [node["children"][0]]}
 
@@ -93,11 +93,11 @@ class Selector:
             raise ValueError(f"{f'{name}()' if name else 'a comparison'} met the wrong type") from None
 
 
-def _nodes(tree: _Tree) -> Iterator[_Tree]:
+def nodes_of(tree: _Tree) -> Iterator[_Tree]:
     yield tree
     for child in tree["children"]:
         if isinstance(child, dict):
-            yield from _nodes(child)
+            yield from nodes_of(child)
 
 
 SelectorSetting = Annotated[Selector, compiled(Selector)]

@@ -34,5 +34,9 @@ class Account(Struct, frozen=True):
     ttl: float
 
 
+def bytes_in(tokens: int) -> int:
+    return tokens * _BYTES_PER_TOKEN
+
+
 def estimate_tokens(text: bytes) -> int:
     return -(-len(text) // _BYTES_PER_TOKEN)

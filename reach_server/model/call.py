@@ -59,6 +59,7 @@ class NoticeKind(StrEnum):
     DEGRADED = "degraded"
     CONFIRMED = "confirmed"
     MERGED = "merged"
+    TRIMMED = "trimmed"
 
 
 class Notice(Struct, frozen=True):
@@ -113,7 +114,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     degraded: Degradation | None = None
 
 
-Purpose = Literal["", "check", "verify", "fallback"]
+Purpose = Literal["", "check", "verify", "fallback", "summary"]
 
 
 class Call(Struct):
@@ -127,6 +128,7 @@ class Call(Struct):
     key: str = ""
     """The caller's idempotency key."""
     webhook: str = ""
+    max_result_tokens: int | None = None
     send_by: float | None = None
     """The deadline of the chain above it, which holds however long it waits."""
     parent_id: str = ""
@@ -145,6 +147,8 @@ class Call(Struct):
     waits_for: str = ""
     chunks: int = 0
     chunk_tokens: int = 0
+    result_ref: str = ""
+    trims: tuple[Notice, ...] = ()
     attempts: list[Attempt] = field(default_factory=list)
     children: list["Call"] = field(default_factory=list)
     abandoned: bool = False
@@ -203,6 +207,8 @@ class Result(Struct, frozen=True):
     trace_id: str
     sequence: int
     output_json: bytes
+    """Empty if it is too large for one message."""
+    result_ref: str
     provider: str
     attempts: int
     notices: list[Notice]

@@ -16,9 +16,9 @@ from reach_server.operations.people import People
 from reach_server.operations.release import Releases
 from reach_server.operations.tasks import Tasks
 from reach_server.operations.webhooks import call_ended
-from reach_server.pipeline.following import Reader
 from reach_server.pipeline.gateway import Gateway
 from reach_server.pipeline.parking import WEBHOOK
+from reach_server.pipeline.reader import Reader
 from reach_server.pipeline.writes import in_doubt
 from reach_server.store.interface import Put
 

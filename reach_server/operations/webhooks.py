@@ -54,5 +54,6 @@ def call_ended(call: Call, end: Result | ReachError) -> dict[str, Json]:
     body = {"event": "call.ended", "call_id": call.id, "capability": call.capability}
     body |= {"agent_id": call.caller.agent_id, "user_id": call.caller.user_id}
     if isinstance(end, Result):
-        return body | {"status": "OK", "output": Raw(end.output_json)}
+        output = {"output": Raw(end.output_json)} if end.output_json else {"result_ref": end.result_ref}
+        return body | {"status": "OK"} | output
     return body | {"status": end.reason.name, "message": end.message, "delivery": end.delivery}

@@ -21,6 +21,7 @@ from reach_server.pipeline.arguments import prepare_arguments
 from reach_server.pipeline.detached import Detached
 from reach_server.pipeline.errand import Errand
 from reach_server.pipeline.fallbacks import Fallbacks
+from reach_server.pipeline.fitting import Fitting, check_limit
 from reach_server.pipeline.holds import hold_on
 from reach_server.pipeline.inquiries import Inquiries
 from reach_server.pipeline.parking import Parking
@@ -39,6 +40,7 @@ class Calls:
     writes: Writes
     fallbacks: Fallbacks
     parking: Parking
+    fitting: Fitting
     detached: Detached
     recorder: Recorder
     clock: Clock
@@ -61,16 +63,17 @@ class Calls:
             self._shed_load()
             session = await self.sessions.find(snapshot.agents, token)
             _adopt(call, session, snapshot)
-            meter, output = self.sessions.meter(call.accounts), b""
+            meter, tokens, limit = self.sessions.meter(call.accounts), 0, check_limit(call.max_result_tokens)
             try:
                 answer = await self._serve(snapshot, session.caller, meter, call, arguments(), emit)
                 if not isinstance(answer, Outcome):
                     call.waits_for = str(answer.__struct_config__.tag)
                     return None
-                output = dump_json(answer.output)
+                fitted = await self.fitting.fit(call, answer, snapshot, limit)
+                tokens, call.result_ref, call.trims = fitted.tokens, fitted.reference, fitted.notices
             finally:
-                remaining = await meter.spend(call.provider_time, estimate_tokens(output) + call.chunk_tokens)
-            return result_of(call, answer, output, remaining)
+                remaining = await meter.spend(call.provider_time, tokens + call.chunk_tokens)
+            return result_of(call, answer, fitted, remaining)
 
     async def _serve(
         self, snapshot: Snapshot, caller: Caller, meter: Meter, call: Call, text: str, emit: Emit | None

@@ -8,32 +8,25 @@ from typing import NamedTuple
 
 from msgspec import Raw, structs
 
-from reach_server.access.budgets import Meter
-from reach_server.access.rights import Rights
 from reach_server.durable.call import DurableCall, accepted
 from reach_server.durable.shelf import CANCEL, Shelf
 from reach_server.ledger.claim import State
 from reach_server.ledger.ledger import Ledger
 from reach_server.model.budget import estimate_tokens
-from reach_server.model.call import Call, Caller, Effect, Outcome, Result
+from reach_server.model.call import Call, Effect, Outcome, Result
 from reach_server.model.clock import Clock
 from reach_server.model.errors import Delivery, ReachError, Reason
 from reach_server.model.events import Accepted, Chunk, Emit, Event, News, Progress
 from reach_server.model.values import dump_json, shorten
-from reach_server.model.wait import Deferral
+from reach_server.model.wait import LONGER_THAN_ANY_WAIT, Deferral
+from reach_server.pipeline.fitting import Fitting
 from reach_server.pipeline.parking import iso_time
-from reach_server.pipeline.results import repeat_notices, result_of, visible
-from reach_server.pipeline.snapshot import Snapshot
+from reach_server.pipeline.reader import Reader
+from reach_server.pipeline.results import repeat_notices, result_of
 
 _POLL = 1.0
 """How late a watcher hears of a change that another process made."""
 _CANCEL_PATIENCE = 8.0
-
-
-class Reader(NamedTuple):
-    snapshot: Snapshot
-    caller: Caller
-    meter: Meter
 
 
 class Status(NamedTuple):
@@ -47,12 +40,13 @@ class Status(NamedTuple):
 class Following:
     shelf: Shelf
     ledger: Ledger
+    fitting: Fitting
     clock: Clock
 
     async def status(self, reader: Reader, call_id: str) -> Status:
-        state = await self._find(reader.caller, call_id)
+        state = await self._find(reader, call_id)
         if state.wait:
-            progress = state.progress if _rights(reader, state.call) else None
+            progress = state.progress if reader.rights_to(state.call) else None
             return Status(state.call, state.sequence, progress, accepted(state.wait))
         try:
             return Status(state.call, state.sequence + 1, None, await self._result(reader, state, state.call))
@@ -73,7 +67,7 @@ class Following:
         """`own` is the Invoke that follows it, which may be a repeat."""
         while True:
             change = self.shelf.next_change(call_id)
-            state = await self._find(reader.caller, call_id)
+            state = await self._find(reader, call_id)
             while after < state.sequence and (page := await self.shelf.events(call_id, after)):
                 for after, news in enumerate(page, after + 1):  # noqa: B020
                     shown = await self._shown(news, reader, state.call, own)
@@ -87,25 +81,22 @@ class Following:
 
     async def cancel(self, reader: Reader, call_id: str) -> Status:
         """Waits a little for the end, since only that says whether the cancellation came in time."""
-        state = await self._find(reader.caller, call_id)
+        state = await self._find(reader, call_id)
         if state.wait:
-            if not _rights(reader, state.call):
+            if not reader.rights_to(state.call):
                 raise ReachError(Reason.PERMISSION_DENIED, "This session could not have made this call.")
-            await self.shelf.tell(
-                call_id, CANCEL, b"", state.wait.until - self.clock() + self.shelf.retention
-            )
+            await self.shelf.tell(call_id, CANCEL, b"", LONGER_THAN_ANY_WAIT)
         with suppress(TimeoutError):
             async with asyncio.timeout(_CANCEL_PATIENCE):
                 while (change := self.shelf.next_change(call_id)) and (
-                    await self._find(reader.caller, call_id)
+                    await self._find(reader, call_id)
                 ).wait:
                     await _wait(change, _POLL)
         return await self.status(reader, call_id)
 
-    async def _find(self, reader: Caller, call_id: str) -> DurableCall:
+    async def _find(self, reader: Reader, call_id: str) -> DurableCall:
         kept = await self.shelf.find(call_id)
-        owner = kept and kept.call.caller
-        if not kept or not owner or (owner.agent_id, owner.user_id) != (reader.agent_id, reader.user_id):
+        if not kept or not reader.owns(kept.call):
             message = f"This agent and user have no call '{shorten(call_id, 64)}' that is running or kept."
             raise ReachError(Reason.UNKNOWN_CALL, message)
         return kept.state
@@ -114,22 +105,23 @@ class Following:
         if isinstance(news, Accepted):
             return structs.replace(news, notices=repeat_notices(own)) if own else news
         if isinstance(news, Progress):
-            return news if _rights(reader, call) else Progress()
-        data = dump_json(_visible(Outcome(news.data, "", news.group), reader, call).output)
+            return news if reader.rights_to(call) else Progress()
+        data = dump_json(reader.visible(Outcome(news.data, "", news.group), call).output)
         await reader.meter.spend(0, estimate_tokens(data))
         return Chunk(Raw(data), news.group)
 
     async def _result(self, reader: Reader, state: DurableCall, told_as: Call) -> Result:
         try:
-            outcome = _visible(await self._outcome(state), reader, state.call)
+            outcome = reader.visible(await self._outcome(state), state.call)
         except ReachError as error:
-            if _rights(reader, state.call):
+            if reader.rights_to(state.call):
                 raise
             raise ReachError(
                 error.reason, "This session has no right to more of this call.", delivery=error.delivery
             ) from None
-        output = dump_json(outcome.output)
-        result = result_of(told_as, outcome, output, await reader.meter.spend(0, estimate_tokens(output)))
+        state.call.deadline = None
+        fitted = await self.fitting.fit(state.call, outcome, reader.snapshot, reader.max_tokens)
+        result = result_of(told_as, outcome, fitted, await reader.meter.spend(0, fitted.tokens))
         attempts = 0 if told_as.repeats else len(state.call.own_attempts)
         return structs.replace(result, sequence=state.sequence + 1, attempts=attempts)
 
@@ -146,32 +138,6 @@ class Following:
             message = "The write did not happen, as has since been found out. It is safe to try again."
             raise ReachError(Reason.PROVIDER_FAILED, message, delivery=Delivery.REJECTED)
         raise ((entry and entry.claim.failure) or call.failure).error()
-
-
-def _rights(reader: Reader, call: Call) -> Rights | None:
-    """`None` unless the reader could itself have made this call, in the group where it runs."""
-    snapshot, caller = reader.snapshot, reader.caller
-    try:
-        rights = snapshot.resolve(caller, call.capability, call.route)[1].given(caller, call.arguments)
-    except ReachError:
-        return None
-    assert call.caller
-    if sent_to := [one.provider for one in call.attempts if one.sent and one.provider in snapshot.providers]:
-        groups = {snapshot.providers[sent_to[-1]].group}
-    else:
-        owner = snapshot.policy.rights(call.caller, call.capability)
-        groups = set(call.route[:1] or (owner.groups if owner else ()))
-    # No check is asked again for a reader, so none can show more.
-    return None if not groups <= rights.groups else rights.strictest() if rights.has_checks else rights
-
-
-def _visible(outcome: Outcome, reader: Reader, call: Call) -> Outcome:
-    with suppress(ReachError):
-        rights = _rights(reader, call)
-        if rights and (outcome.group in rights.groups or outcome.degraded):
-            return visible(outcome, reader.caller, reader.snapshot, rights)
-    message = "The call has run, but this session may not read its output."
-    raise ReachError(Reason.PERMISSION_DENIED, message, delivery=Delivery.UNKNOWN)
 
 
 def _still_waiting(state: DurableCall) -> ReachError:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
 
 from reach_server.access.agents import is_key
 from reach_server.access.sessions import Session, Sessions, Terms
@@ -15,7 +14,11 @@ from reach_server.model.values import Json
 from reach_server.pipeline.attempts import Attempts
 from reach_server.pipeline.calls import Calls
 from reach_server.pipeline.discovery import Asked, Page, discover
-from reach_server.pipeline.following import Following, Reader, Status
+from reach_server.pipeline.fitting import check_limit
+from reach_server.pipeline.following import Following
+from reach_server.pipeline.kept_results import KeptResults
+from reach_server.pipeline.reader import Reader
+from reach_server.pipeline.recall import Recall
 from reach_server.pipeline.snapshot import Snapshot
 from reach_server.registry.liveness import Liveness
 
@@ -28,6 +31,8 @@ class Gateway:
     attempts: Attempts
     calls: Calls
     following: Following
+    kept_results: KeptResults
+    recall: Recall
     signer: Signer
     clock: Clock
 
@@ -35,19 +40,17 @@ class Gateway:
         if result := await self.calls.invoke(self.snapshot, call, token, arguments, emit):
             return result
         assert call.caller
-        reader = Reader(self.snapshot, call.caller, self.sessions.meter(call.accounts))
+        reader = Reader(
+            self.snapshot, call.caller, self.sessions.meter(call.accounts), call.max_result_tokens
+        )
         return await self.following.watch(reader, call.repeats or call.id, 0, emit, call.deadline, call)
 
-    async def get_call(self, token: str, call_id: str) -> Status:
-        return await self.following.status(await self._reader(token), call_id)
-
-    async def watch_call(
-        self, token: str, call_id: str, after: int, emit: Emit, deadline: float | None
-    ) -> Result:
-        return await self.following.watch(await self._reader(token), call_id, max(after, 0), emit, deadline)
-
-    async def cancel_call(self, token: str, call_id: str) -> Status:
-        return await self.following.cancel(await self._reader(token), call_id)
+    async def reader(self, token: str, max_tokens: int | None = None) -> Reader:
+        """For `following`, `kept_results` and `recall`."""
+        snapshot = self.snapshot
+        session = await self.sessions.find(snapshot.agents, token)
+        accounts = session.accounts(snapshot.agents[session.caller.agent_id])
+        return Reader(snapshot, session.caller, self.sessions.meter(accounts), check_limit(max_tokens))
 
     async def signing_keys(self) -> Json:
         return await self.signer.jwks()
@@ -66,10 +69,6 @@ class Gateway:
         session = await self.sessions.find(snapshot.agents, token)
         return await discover(snapshot, self.attempts, session.caller, asked)
 
-    async def read_result(self, token: str) -> NoReturn:
-        await self.sessions.find(self.snapshot.agents, token)
-        raise ReachError(Reason.UNKNOWN_CALL, "No result is kept under this reference.")
-
     async def heartbeat(self, key: str, name: str, healthy: bool, detail: str) -> float:
         """Returns the interval at which the provider should beat."""
         provider = self.snapshot.providers.get(name)
@@ -77,9 +76,3 @@ class Gateway:
             raise ReachError(Reason.UNAUTHENTICATED, "The key is not this provider's heartbeat key.")
         await self.liveness.beat(name, provider.heartbeat.interval, healthy, detail)
         return provider.heartbeat.interval
-
-    async def _reader(self, token: str) -> Reader:
-        snapshot = self.snapshot
-        session = await self.sessions.find(snapshot.agents, token)
-        accounts = session.accounts(snapshot.agents[session.caller.agent_id])
-        return Reader(snapshot, session.caller, self.sessions.meter(accounts))

@@ -1,9 +1,10 @@
-"""Reads that the gateway makes on its own authority: a grant's check, and a write's verification."""
+"""Reads that the gateway makes on its own authority: a check, a verification, a summary."""
 
 from dataclasses import dataclass
 
 from reach_server.access.rights import Rights, caller_above
 from reach_server.access.roles import Check
+from reach_server.expressions.lookup import Lookup
 from reach_server.ledger.claim import Claim, State
 from reach_server.ledger.entry import Entry
 from reach_server.ledger.ledger import Ledger
@@ -18,10 +19,12 @@ from reach_server.pipeline.recording import Recorder
 from reach_server.pipeline.settings import Verify
 from reach_server.pipeline.snapshot import Snapshot
 
+_ALL = frozenset({("args",), ("output",)})
+
 
 @dataclass
 class Inquiries:
-    """Their answers never come from a fallback, and reach the agent only through `verify.select`."""
+    """No fallback answers them, and the agent gets only a summary, or what `verify.select` picks."""
 
     attempts: Attempts
     ledger: Ledger
@@ -62,6 +65,17 @@ class Inquiries:
         if happened or (happened is False and asked_at >= claim.lease_end + verify.settle_after):
             await self.ledger.settle(entry, happened, by=f"verify:{call.id}", output=output)
 
+    async def summary(self, call: Call, lookup: Lookup, snapshot: Snapshot, values: dict[str, Json]) -> Json:
+        assert call.caller
+        now, declared = self.clock(), snapshot.capabilities[lookup.capability].input.declared
+        # As text, a masked field could stand anywhere in the question, and in the answer.
+        child = call.child("summary", lookup.capability, now, _ALL if call.mask else frozenset())
+        # It leaves time to answer without one.
+        child.deadline = call.deadline and now + (call.deadline - now) * 0.8
+        return await self._ask(
+            child, call.caller, snapshot, lookup.arguments_from(call.arguments | values, declared), None
+        )
+
     async def _passes(self, check: Check, group: str, call: Call, caller: Caller, snapshot: Snapshot) -> bool:
         arguments = check.arguments_from(
             call.arguments, snapshot.capabilities[check.capability].input.declared
@@ -91,13 +105,19 @@ class Inquiries:
         return happened if type(happened) is bool else None, output
 
     async def _ask(
-        self, call: Call, caller: Caller, snapshot: Snapshot, arguments: Json, group: str, provider: str = ""
+        self,
+        call: Call,
+        caller: Caller,
+        snapshot: Snapshot,
+        arguments: Json,
+        group: str | None,
+        provider: str = "",
     ) -> Json:
         with self.recorder.recording(call):
             capability, call.caller = snapshot.capabilities[call.capability], call.caller or caller
             call.mask |= capability.mask
             call.arguments = prepare_arguments(call, caller, capability, dump_json(arguments).decode())
-            nodes = [node for node in capability.nodes if node.group == group]
+            nodes = [node for node in capability.nodes if group in (None, node.group)]
             # Another provider of the group may know nothing of this one's writes.
             nodes = [node for node in nodes if node.provider == provider] or nodes
             answer = await self.attempts.run(Errand(call, snapshot, capability, nodes))

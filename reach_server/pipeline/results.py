@@ -8,17 +8,22 @@ from reach_server.model.budget import Budget
 from reach_server.model.call import Call, Caller, Degradation, Notice, NoticeKind, Outcome, Result
 from reach_server.model.errors import ReachError, Reason
 from reach_server.model.values import Fields
+from reach_server.pipeline.fitting import Fitted
 from reach_server.pipeline.snapshot import Snapshot
 
 
 def visible(outcome: Outcome, caller: Caller, snapshot: Snapshot, rights: Rights) -> Outcome:
-    if not (hidden := _hidden(outcome, caller, snapshot, rights)):
+    return without(outcome, hidden_in(outcome, caller, snapshot, rights))
+
+
+def without(outcome: Outcome, hidden: Fields) -> Outcome:
+    if not hidden:
         return outcome
     notices = tuple(notice for notice in outcome.notices if not fields.covers(hidden, notice.path))
     return structs.replace(outcome, output=fields.replace(outcome.output, hidden), notices=notices)
 
 
-def _hidden(outcome: Outcome, caller: Caller, snapshot: Snapshot, rights: Rights) -> Fields:
+def hidden_in(outcome: Outcome, caller: Caller, snapshot: Snapshot, rights: Rights) -> Fields:
     if not outcome.degraded or outcome.degraded.source == "cache":
         return rights.hidden(outcome.group)
     if outcome.degraded.source == "person":
@@ -32,15 +37,16 @@ def _hidden(outcome: Outcome, caller: Caller, snapshot: Snapshot, rights: Rights
     return rights.hidden_by_any() | other.hidden_by_any()
 
 
-def result_of(call: Call, outcome: Outcome, output_json: bytes, remaining: Budget) -> Result:
-    notices = [*call.repairs, *outcome.notices]
+def result_of(call: Call, outcome: Outcome, fitted: Fitted, remaining: Budget) -> Result:
+    notices = [*call.repairs, *outcome.notices, *fitted.notices]
     if outcome.degraded:
         notices.append(Notice(NoticeKind.DEGRADED, (), _degraded(outcome.degraded)))
     return Result(
         call_id=call.id,
         trace_id=call.trace_id,
         sequence=call.chunks + 1,
-        output_json=output_json,
+        output_json=fitted.text,
+        result_ref=fitted.reference,
         provider=outcome.provider,
         attempts=len(call.own_attempts),
         notices=[*notices, *repeat_notices(call)],

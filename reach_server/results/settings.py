@@ -8,8 +8,6 @@ from reach_server.expressions.fields import OutputField
 from reach_server.expressions.lookup import Lookup
 from reach_server.model.settings import LowerCase, Settings, Text
 
-MIN_TOKENS = 50
-
 
 class Trim(Settings):
     strategy: Annotated[Literal["first", "sample", "aggregate", "summary"], LowerCase] = "first"
@@ -29,4 +27,4 @@ class Trim(Settings):
         return self
 
 
-ResultTokens = Annotated[int, Field(ge=MIN_TOKENS, lt=2**31)]
+ResultTokens = Annotated[int, Field(gt=0, lt=2**31)]

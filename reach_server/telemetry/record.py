@@ -78,7 +78,7 @@ def record_of(call: Call, now: float) -> bytes:
         values["output"] = masker.mask(call.outcome.output, in_output)
     evidence = [masker.mask(a.evidence, in_output) if a.evidence is not None else None for a in call.attempts]
     redactor = Redactor(masker.found)
-    notices = [*call.repairs, *(call.outcome.notices if call.outcome else ())]
+    notices = [*call.repairs, *(call.outcome.notices if call.outcome else ()), *call.trims]
     circumstances = {
         "parent_id": call.parent_id,
         "purpose": call.purpose,
@@ -86,6 +86,7 @@ def record_of(call: Call, now: float) -> bytes:
         "abandoned": call.abandoned,
         "waits_for": call.waits_for,
         "chunks": call.chunks,
+        "result_ref": call.result_ref,
         "chain": call.caller and list(map(str, call.caller.chain)),
         "degraded": call.outcome and call.outcome.degraded,
     }
@@ -115,8 +116,16 @@ def _notice(notice: Notice, in_arguments: Fields, in_output: Fields) -> dict[str
     while path and fields.covers(in_arguments if repaired else in_output, path[:-1]):
         path = path[:-1]
     # A repair's message can quote the value, and `received` shows the change in any case.
-    message = {} if repaired or path != notice.path else {"message": notice.message}
+    quotes = repaired or (notice.kind is NoticeKind.TRIMMED and _may_quote_masked(notice, in_output))
+    message = {} if quotes or path != notice.path else {"message": notice.message}
     return {"kind": notice.kind, "path": format_path(path), **message}
+
+
+def _may_quote_masked(trim: Notice, in_output: Fields) -> bool:
+    """It can name the keys at its path, and in the backticks of an example, a value."""
+    return fields.covers(in_output, trim.path) or (
+        "`" in trim.message and fields.touches(in_output, trim.path)
+    )
 
 
 def _attempt(attempt: Attempt, evidence: Json, redactor: Redactor) -> Attempt:

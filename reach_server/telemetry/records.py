@@ -5,14 +5,18 @@ import logging
 import sqlite3
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from reach_server.model.errors import internal_error
+from reach_server.model.errors import ReachError, Reason, internal_error
 from reach_server.store.database import open_database
 
 log = logging.getLogger(__name__)
 
-_SCHEMA = "CREATE TABLE IF NOT EXISTS records (id INTEGER PRIMARY KEY, record TEXT NOT NULL)"
+_SESSION = "json_extract(record, '$.session_id')"
+_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS records (id INTEGER PRIMARY KEY, record TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS records_by_session ON records ({_SESSION})
+"""
 _MAX_WAITING_BYTES = 64 << 20
 _BATCH = 500
 _MAX_DRAFTS = 32
@@ -24,6 +28,11 @@ Draft = Callable[[], bytes]
 class Records(Protocol):
     def add(self, draft: Draft) -> None:
         """Never blocks and never fails."""
+
+    async def of_session(self, session_id: str, latest: int) -> list[str]:
+        """Oldest first, with those that this process has yet to write."""
+
+    async def has_call(self, session_id: str, call_id: str) -> bool: ...
 
 
 class LocalRecords:
@@ -45,9 +54,27 @@ class LocalRecords:
         # Shielded, so that a batch that was written is always taken off the list.
         await asyncio.shield(self._flush())
 
+    async def of_session(self, session_id: str, latest: int) -> list[str]:
+        query = f"SELECT record FROM records WHERE {_SESSION} = ? ORDER BY id DESC LIMIT ?"
+        return [record for (record,) in reversed(await self._read(query, session_id, latest))]
+
+    async def has_call(self, session_id: str, call_id: str) -> bool:
+        query = f"""SELECT 1 FROM records WHERE {_SESSION} = ? AND json_extract(record, '$.call_id') = ?
+                    ORDER BY id DESC LIMIT 1"""
+        return bool(await self._read(query, session_id, call_id))
+
     async def close(self) -> None:
         await self.flush()
         self._database.close()
+
+    async def _read(self, query: str, *values: object) -> list[Any]:
+        await self.flush()
+        try:
+            async with self._writing:
+                return await asyncio.to_thread(lambda: self._database.execute(query, values).fetchall())
+        except sqlite3.Error as error:
+            log.error("cannot read records (%s)", error)
+            raise ReachError(Reason.STORE_UNAVAILABLE, "The gateway cannot read its records.") from None
 
     def _make_records(self) -> None:
         drafts, self._drafts = self._drafts, []

@@ -13,6 +13,8 @@ from reach_server.model.errors import Problem, ReachError, invalid_arguments
 from reach_server.model.events import Accepted, Chunk, Event, Progress
 from reach_server.model.values import Json, Path, dump_json, format_path
 from reach_server.pipeline.following import Status
+from reach_server.pipeline.recall import Memory
+from reach_server.results.paging import Page
 
 
 def arguments_json(request: reach_pb2.InvokeRequest) -> str:
@@ -84,6 +86,29 @@ def call_status(status: Status) -> reach_pb2.CallStatus:
     return message
 
 
+def page_response(page: Page) -> reach_pb2.ReadResultResponse:
+    response = reach_pb2.ReadResultResponse(
+        output_json=page.text.decode(),
+        next_page_token=page.next_token,
+        is_fragment=page.is_fragment,
+        total_items=page.total_items,
+    )
+    _add_notices(response, page.notices)
+    return response
+
+
+def memory(one: Memory) -> reach_pb2.Memory:
+    return reach_pb2.Memory(
+        call_id=one.call_id,
+        capability=one.capability,
+        status=one.status,
+        arguments_json=dump_json(one.arguments).decode(),
+        output_json=dump_json(one.output).decode(),
+        result_ref=one.result_ref,
+        notes=one.notes,
+    )
+
+
 def _progress(progress: Progress) -> reach_pb2.Progress:
     return reach_pb2.Progress(fraction=progress.fraction, message=progress.message)
 
@@ -95,7 +120,9 @@ def _fill_accepted(message: reach_pb2.Accepted, accepted: Accepted) -> None:
     _add_notices(message, accepted.notices)
 
 
-def _add_notices(message: reach_pb2.Accepted | reach_pb2.Result, notices: Iterable[Notice]) -> None:
+def _add_notices(
+    message: reach_pb2.Accepted | reach_pb2.Result | reach_pb2.ReadResultResponse, notices: Iterable[Notice]
+) -> None:
     for notice in notices:
         message.notices.add(
             kind=f"KIND_{notice.kind.name}", path=format_path(notice.path), message=notice.message
@@ -104,7 +131,7 @@ def _add_notices(message: reach_pb2.Accepted | reach_pb2.Result, notices: Iterab
 
 def _fill_result(message: reach_pb2.Result, result: Result) -> None:
     message.output_json = result.output_json.decode()
-    message.provider = result.provider
+    message.provider, message.result_ref = result.provider, result.result_ref
     message.attempts = result.attempts
     message.replayed = result.replayed
     if degraded := result.degraded:

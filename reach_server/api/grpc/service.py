@@ -3,7 +3,9 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from datetime import timedelta
+from typing import Any
 
 import grpc
 from google.protobuf.message import Message
@@ -16,6 +18,8 @@ from reach_server.model.call import Call
 from reach_server.model.errors import Delivery, ReachError, Reason, internal_error
 from reach_server.model.values import dump_json
 from reach_server.pipeline.gateway import Gateway
+from reach_server.pipeline.reader import Reader
+from reach_server.results.paging import Paging
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-")
 
@@ -71,7 +75,7 @@ class ReachService:
             deadline=_deadline(context, now),
             key=request.idempotency_key,
         )
-        call.webhook = request.webhook
+        call.webhook, call.max_result_tokens = request.webhook, _limit(request)
         try:
             result = await self._gateway.invoke(
                 call,
@@ -86,25 +90,24 @@ class ReachService:
         return messages.result_response(result)
 
     async def GetCall(self, request: pb.GetCallRequest, context: Context) -> pb.GetCallResponse:
-        async with errors_as_status(context) as token:
-            return pb.GetCallResponse(
-                call=messages.call_status(await self._gateway.get_call(token, request.call_id))
-            )
+        async with self._reading(request, context) as reader:
+            status = await self._gateway.following.status(reader, request.call_id)
+            return pb.GetCallResponse(call=messages.call_status(status))
 
     async def WatchCall(self, request: pb.WatchCallRequest, context: Context) -> pb.WatchCallResponse:
-        async with errors_as_status(context) as token:
-            result = await self._gateway.watch_call(
-                token,
+        async with self._reading(request, context) as reader:
+            result = await self._gateway.following.watch(
+                reader,
                 request.call_id,
-                request.after_sequence,
+                max(request.after_sequence, 0),
                 lambda event: _write(context, pb.WatchCallResponse(event=messages.event_response(event))),
                 _deadline(context, self._gateway.clock()),
             )
             return pb.WatchCallResponse(event=messages.result_response(result))
 
     async def CancelCall(self, request: pb.CancelCallRequest, context: Context) -> pb.CancelCallResponse:
-        async with errors_as_status(context) as token:
-            status = await self._gateway.cancel_call(token, request.call_id)
+        async with self._reading(request, context) as reader:
+            status = await self._gateway.following.cancel(reader, request.call_id)
             return pb.CancelCallResponse(call=messages.call_status(status))
 
     async def GetSigningKeys(
@@ -114,14 +117,23 @@ class ReachService:
             return pb.GetSigningKeysResponse(jwks_json=dump_json(await self._gateway.signing_keys()).decode())
 
     async def ReadResult(self, request: pb.ReadResultRequest, context: Context) -> pb.ReadResultResponse:
-        async with errors_as_status(context) as token:
-            await self._gateway.read_result(token)
+        async with self._reading(request, context) as reader:
+            paging = Paging(request.page_size, request.page_token, reader.max_tokens, request.as_fragments)
+            return messages.page_response(
+                await self._gateway.kept_results.read(reader, request.result_ref, request.select, paging)
+            )
 
     async def Recall(self, request: pb.RecallRequest, context: Context) -> pb.RecallResponse:
-        raise NotImplementedError
+        async with self._reading(request, context) as reader:
+            memories = await self._gateway.recall.recall(reader, request.intent, request.count)
+            return pb.RecallResponse(memories=map(messages.memory, memories))
 
     async def AddNote(self, request: pb.AddNoteRequest, context: Context) -> pb.AddNoteResponse:
-        raise NotImplementedError
+        async with errors_as_status(context) as token:
+            await self._gateway.recall.add_note(
+                await self._gateway.reader(token), request.call_id, request.text
+            )
+            return pb.AddNoteResponse()
 
     async def Heartbeat(
         self, beats: AsyncIterator[pb.HeartbeatRequest], context: Context
@@ -132,6 +144,11 @@ class ReachService:
             response = pb.HeartbeatResponse()
             response.interval.FromTimedelta(timedelta(seconds=interval))
             yield response
+
+    @asynccontextmanager
+    async def _reading(self, request: Any, context: Context) -> AsyncIterator[Reader]:
+        async with errors_as_status(context) as token:
+            yield await self._gateway.reader(token, _limit(request))
 
     async def _unless_draining(
         self, beats: AsyncIterator[pb.HeartbeatRequest], context: Context
@@ -154,6 +171,10 @@ async def _write(context: Context, message: Message) -> None:
         await context.write(message.SerializeToString())
     except (grpc.aio.InternalError, grpc.aio.BaseError, asyncio.InvalidStateError):
         raise ReachError(Reason.CANCELLED, "The caller went away.") from None
+
+
+def _limit(request: Any) -> int | None:
+    return int(request.max_result_tokens) if request.HasField("max_result_tokens") else None
 
 
 def _deadline(context: Context, now: float) -> float | None:
