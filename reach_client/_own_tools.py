@@ -87,6 +87,7 @@ USE = Tool(
     "write",
 )
 
+TOOLS = {tool.name: tool for tool in (READ_RESULT, CHECK, CANCEL, SEARCH, DESCRIBE, USE)}
 REQUESTS: dict[str, type[Request]] = {
     READ_RESULT.name: ReadResult,
     CHECK.name: Check,

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 OnEvent = Callable[[Event], Awaitable[None]] | None
 
+_MAY_BE_OUR_DEADLINE = "", "TIMEOUT", "OUTCOME_UNKNOWN"
+_HELD = "awaiting_person", "deferred"
 _DEADLINE_SLACK = 0.25  # The gateway can act on a deadline a little before this clock reaches it.
 _cancellations: set[asyncio.Task[None]] = set()
 
@@ -47,12 +49,13 @@ class Run:
     async def check(self, call_id: str) -> dict[str, Any]:
         call = self._session.follow(call_id, max_result_tokens=self._limit)
         status = await call.status()
-        if status.state == "running":
-            # Its past events come too, so none of them says that it is held now.
+        if status.state not in _HELD:
+            # Its past events come too: the chunks of a stream that was held, and states that are over.
             with suppress(ReachError):
                 await self._read(call, leave_if_held=False)
+        if status.state == "running":
             status = await call.status()
-        return results.of_status(call_id, status)
+        return results.of_status(call_id, status) | self._chunks.fields()
 
     async def _start(self, capability: Capability, arguments: str, key: str) -> AsyncCall:
         starting = self._session.start(
@@ -73,12 +76,14 @@ class Run:
             raise
 
     async def _outcome(self, call: AsyncCall) -> dict[str, Any]:
-        call._request = None  # The model is told of a replay, so the program needs no warning.
         try:
             await self._read(call, leave_if_held=True)
         except ReachError as error:
-            if error.reason or not call._durable:
+            if not call._durable or error.reason not in _MAY_BE_OUR_DEADLINE:
                 raise
+            if error.reason:
+                with suppress(ReachError):  # With no word from the gateway, the handle is still good.
+                    self._status = await call.status()
         except asyncio.CancelledError:
             await _despite_cancellation(_cancel(call))
             raise
@@ -86,9 +91,14 @@ class Run:
             if call._stream and not call._result:
                 call._close_stream()
         if call._result:
-            return results.of_result(await call.result())
-        notices = results.present(notices=results.of_notices(call._notices))
-        return results.of_status(call.id, self._status) | notices
+            # Not `call.result()`, which warns the program of a replay: here it is the model that is told.
+            replayed = call._result.replayed or bool(call._notices)
+            notices = (*call._result.notices, *call._notices)
+            result = replace(call._result, replayed=replayed, notices=notices)
+            return results.of_result(await self._session._whole(result))
+        return results.of_status(call.id, self._status) | results.present(
+            notices=results.of_notices(call._notices)
+        )
 
     async def _read(self, call: AsyncCall, *, leave_if_held: bool) -> None:
         events = cast("AsyncGenerator[Event]", call.events(time_left(self._deadline)))
@@ -97,7 +107,7 @@ class Run:
                 self._note(event)
                 if self._on_event:
                     await self._on_event(event)
-                if leave_if_held and self._status.state in ("awaiting_person", "deferred"):
+                if leave_if_held and self._status.state in _HELD:
                     return
 
     def _note(self, event: Event) -> None:

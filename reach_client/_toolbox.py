@@ -54,6 +54,10 @@ class Toolbox:
         # Any capability may be held for an approval, and the catalogue does not say which.
         return [*offered, own.READ_RESULT, own.CHECK, own.CANCEL]
 
+    async def tool(self, name: str) -> Tool:
+        """One tool, listed or not. Raises `ReachError` if there is none."""
+        return own.TOOLS.get(name) or (await self._find(name)).tool
+
     async def call(self, name: str, arguments: wire.Arguments, on_event: OnEvent = None) -> ToolResult:
         """`name` is a tool's or a capability's. A failure is a result too, written for the model."""
         try:
@@ -125,7 +129,7 @@ class Toolbox:
 
     async def _describe(self, name: str) -> dict[str, Any]:
         await self._refreshed()
-        tool = (await self._find(name)).tool
+        tool = await self.tool(name)
         return {field: getattr(tool, field) for field in ("name", "description", "effect", "input_schema")}
 
     async def _find(self, name: str) -> Entry:

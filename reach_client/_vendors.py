@@ -1,0 +1,131 @@
+"""Each vendor's shape for a tool, a call of it and the answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from reach_client import _schema_dialects as dialects
+from reach_client._tool_index import Tool
+from reach_client._tool_results import ToolResult
+
+Message = dict[str, Any]
+VendorName = Literal["openai", "openai-responses", "anthropic", "gemini"]
+
+
+class ToolCall(NamedTuple):
+    id: str | None
+    name: str
+    arguments: Any
+
+
+Answers = list[tuple[ToolCall, ToolResult]]
+
+
+class Vendor(ABC):
+    dialect: dialects.Dialect
+
+    @abstractmethod
+    def definitions(self, tools: list[Tool]) -> list[Message]: ...
+
+    @abstractmethod
+    def read(self, item: Any) -> ToolCall | None:
+        """`None` for any other part of a model's turn."""
+
+    @abstractmethod
+    def messages(self, answers: Answers) -> list[Message]: ...
+
+    def _declared(self, tool: Tool, schema_field: str) -> Message:
+        schema = dialects.rewritten(tool.input_schema, self.dialect)
+        return {"name": tool.name, "description": tool.description, schema_field: schema}
+
+
+class ChatCompletions(Vendor):
+    dialect = dialects.OPENAI
+
+    def definitions(self, tools: list[Tool]) -> list[Message]:
+        return [{"type": "function", "function": self._declared(tool, "parameters")} for tool in tools]
+
+    def read(self, item: Any) -> ToolCall | None:
+        if function := _field(item, "function"):
+            return ToolCall(_field(item, "id"), _field(function, "name") or "", _field(function, "arguments"))
+        return None
+
+    def messages(self, answers: Answers) -> list[Message]:
+        return [{"role": "tool", "tool_call_id": call.id, "content": result.text} for call, result in answers]
+
+
+class Responses(Vendor):
+    dialect = dialects.OPENAI
+
+    def definitions(self, tools: list[Tool]) -> list[Message]:
+        # Strict is the default here, and would make every optional argument a required one.
+        return [{"type": "function", "strict": False} | self._declared(tool, "parameters") for tool in tools]
+
+    def read(self, item: Any) -> ToolCall | None:
+        if _field(item, "type") == "function_call":
+            return ToolCall(_field(item, "call_id"), _field(item, "name") or "", _field(item, "arguments"))
+        return None
+
+    def messages(self, answers: Answers) -> list[Message]:
+        return [
+            {"type": "function_call_output", "call_id": call.id, "output": result.text}
+            for call, result in answers
+        ]
+
+
+class Anthropic(Vendor):
+    dialect = dialects.ANTHROPIC
+
+    def definitions(self, tools: list[Tool]) -> list[Message]:
+        return [self._declared(tool, "input_schema") for tool in tools]
+
+    def read(self, item: Any) -> ToolCall | None:
+        if _field(item, "type") == "tool_use":
+            return ToolCall(_field(item, "id"), _field(item, "name") or "", _field(item, "input"))
+        return None
+
+    def messages(self, answers: Answers) -> list[Message]:
+        blocks = [
+            {
+                "type": "tool_result",
+                "tool_use_id": call.id,
+                "content": result.text,
+                "is_error": result.is_error,
+            }
+            for call, result in answers
+        ]
+        return [{"role": "user", "content": blocks}]
+
+
+class Gemini(Vendor):
+    dialect = dialects.GEMINI
+
+    def definitions(self, tools: list[Tool]) -> list[Message]:
+        return [{"function_declarations": [self._declared(tool, "parameters_json_schema") for tool in tools]}]
+
+    def read(self, item: Any) -> ToolCall | None:
+        call = _field(item, "function_call") or _field(item, "functionCall") or item
+        if name := _field(call, "name"):
+            return ToolCall(_field(call, "id"), name, _field(call, "args"))
+        return None
+
+    def messages(self, answers: Answers) -> list[Message]:
+        return [{"role": "user", "parts": [{"function_response": self._response(*one)} for one in answers]}]
+
+    def _response(self, call: ToolCall, result: ToolResult) -> Message:
+        # As text: in a protobuf Struct every number is a double.
+        response = {"error" if result.is_error else "output": result.text}
+        return {"name": call.name, "response": response} | ({"id": call.id} if call.id else {})
+
+
+VENDORS: dict[VendorName, Vendor] = {
+    "openai": ChatCompletions(),
+    "openai-responses": Responses(),
+    "anthropic": Anthropic(),
+    "gemini": Gemini(),
+}
+
+
+def _field(item: Any, name: str) -> Any:
+    """Of an SDK's object or of a plain dict."""
+    return item.get(name) if isinstance(item, Mapping) else getattr(item, name, None)

@@ -1,0 +1,95 @@
+"""Function calling: a session's tools in a vendor's format, and the answers to a model's calls of them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from reach_client._async_session import AsyncSession
+from reach_client._blocking import awaitable, finish
+from reach_client._errors import ReachError
+from reach_client._schema_dialects import real_names
+from reach_client._session import Session
+from reach_client._tool_results import ToolResult, answer, of_error
+from reach_client._toolbox import Toolbox
+from reach_client._vendors import VENDORS, ToolCall, VendorName
+
+__all__ = ["AsyncTools", "Tools"]
+
+
+class AsyncTools:
+    """Messages and definitions are plain dicts, typed `Any` so that a vendor's SDK takes them as they are."""
+
+    def __init__(
+        self,
+        session: AsyncSession,
+        vendor: VendorName,
+        *,
+        search_over: int = 40,
+        max_result_tokens: int = 2000,
+        patience: float = 50.0,
+    ) -> None:
+        if vendor not in VENDORS:
+            raise ValueError(f"The vendor is {vendor!r}, and must be one of {', '.join(VENDORS)}.")
+        self._vendor = VENDORS[vendor]
+        self._toolbox = Toolbox(
+            session, search_over=search_over, max_result_tokens=max_result_tokens, patience=patience
+        )
+
+    async def definitions(self) -> list[Any]:
+        """The request's `tools`. Raises `ReachError` if the gateway cannot be asked."""
+        return self._vendor.definitions(await self._toolbox.tools())
+
+    async def execute(self, tool_call: Any) -> Any:
+        """The message to append. If the call failed, it tells the model why and what to do."""
+        if messages := await self.execute_all([tool_call]):
+            return messages[0]
+        raise ValueError(f"This {type(tool_call).__name__} is not a tool call in the vendor's format.")
+
+    async def execute_all(self, items: Iterable[Any] | None) -> list[Any]:
+        """The messages that answer one turn's calls, made in order. Text and the like are passed over."""
+        calls = filter(None, map(self._vendor.read, items or ()))
+        answers = [(call, await self._result_of(call)) for call in calls]
+        return self._vendor.messages(answers) if answers else []
+
+    async def _result_of(self, call: ToolCall) -> ToolResult:
+        arguments = call.arguments
+        if isinstance(arguments, Mapping):
+            try:
+                tool = await self._toolbox.tool(call.name)
+            except ReachError as error:
+                return answer(of_error(error))
+            real = real_names(tool.input_schema, self._vendor.dialect)
+            arguments = {real.get(name, name): value for name, value in arguments.items()}
+        return await self._toolbox.call(call.name, arguments)
+
+
+class Tools:
+    """`AsyncTools` for a blocking session. Threads can share one."""
+
+    def __init__(
+        self,
+        session: Session,
+        vendor: VendorName,
+        *,
+        search_over: int = 40,
+        max_result_tokens: int = 2000,
+        patience: float = 50.0,
+    ) -> None:
+        self._tools = AsyncTools(
+            awaitable(session),
+            vendor,
+            search_over=search_over,
+            max_result_tokens=max_result_tokens,
+            patience=patience,
+        )
+
+    def definitions(self) -> list[Any]:
+        """The request's `tools`. Raises `ReachError` if the gateway cannot be asked."""
+        return finish(self._tools.definitions())
+
+    def execute(self, tool_call: Any) -> Any:
+        """The message to append. If the call failed, it tells the model why and what to do."""
+        return finish(self._tools.execute(tool_call))
+
+    def execute_all(self, items: Iterable[Any] | None) -> list[Any]:
+        """The messages that answer one turn's calls, made in order. Text and the like are passed over."""
+        return finish(self._tools.execute_all(items))
