@@ -70,7 +70,7 @@ class Calls:
                     call.waits_for = str(answer.__struct_config__.tag)
                     return None
                 fitted = await self.fitting.fit(call, answer, snapshot, limit)
-                tokens, call.result_ref, call.trims = fitted.tokens, fitted.reference, fitted.notices
+                tokens, call.result_ref, call.trims = fitted.tokens, fitted.reference, fitted.losses
             finally:
                 remaining = await meter.spend(call.provider_time, tokens + call.chunk_tokens)
             return result_of(call, answer, fitted, remaining)

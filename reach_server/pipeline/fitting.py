@@ -23,6 +23,8 @@ class Fitted(NamedTuple):
     """What it costs the budget."""
     reference: str = ""
     notices: tuple[Notice, ...] = ()
+    losses: tuple[Notice, ...] = ()
+    """More of them, for the record."""
 
 
 @dataclass
@@ -54,9 +56,8 @@ class Fitting:
             outcome.degraded.capability if outcome.degraded else call.capability
         )
         settings = capability.trim if capability else Trim()
-        value, losses = await self._summary(call, outcome.output, snapshot, settings, limit) or trim(
-            outcome.output, limit, settings
-        )
+        summary = await self._summary(call, outcome.output, snapshot, settings, limit)
+        trimmed = summary or trim(outcome.output, limit, settings)
         reference = await self.payloads.keep(call, outcome, text, paid=False)
         rest = (
             "Read the rest by its result_ref." if reference else "The whole could not be kept: ask for less."
@@ -66,7 +67,10 @@ class Fitting:
             (),
             f"The output has about {estimate_tokens(text)} tokens, and was cut to {limit}. {rest}",
         )
-        return Fitted(short := dump_json(value), estimate_tokens(short), reference, (lead, *losses))
+        short = dump_json(trimmed.value)
+        return Fitted(
+            short, estimate_tokens(short), reference, (lead, *trimmed.briefly), tuple(trimmed.notices)
+        )
 
     async def _summary(
         self, call: Call, output: Json, snapshot: Snapshot, settings: Trim, limit: int

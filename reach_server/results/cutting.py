@@ -20,15 +20,12 @@ def size_of(value: Json) -> int:
 class _Member(NamedTuple):
     name: str
     size: int
+    least: int
     is_core: bool
 
     @property
     def label(self) -> int:
         return size_of(self.name) + len(":,")
-
-    @property
-    def least(self) -> int:
-        return min(self.size, _USEFUL)
 
 
 class Cut:
@@ -71,8 +68,13 @@ class Cut:
 
     def _members(self, room: int, value: dict[str, Json], path: Path) -> dict[str, Json]:
         """Core members take what they need. The rest share equally, and small ones pass their change on."""
+        useful, sizes = max(min(_USEFUL, room // 3), _EMPTY), {name: size_of(value[name]) for name in value}
         chosen = _choose(
-            room, [_Member(name, size_of(item), self._is_core(path, name)) for name, item in value.items()]
+            room,
+            [
+                _Member(name, size, min(size, useful), self._is_core(path, name))
+                for name, size in sizes.items()
+            ],
         )
         left = room - 1 - sum(member.label for member in chosen)
         owed, cores, kept = sum(member.least for member in chosen), sum(one.is_core for one in chosen), {}
@@ -107,7 +109,7 @@ def _choose(room: int, members: list[_Member]) -> list[_Member]:
             chosen.append(member)
             left -= member.label + _EMPTY
     left = max(left - sum(member.size - _EMPTY for member in chosen), min(left, room // 10))
-    for member in sorted((one for one in members if not one.is_core), key=lambda one: one.size > _USEFUL):
+    for member in sorted((one for one in members if not one.is_core), key=lambda one: one.size > one.least):
         if member.label + (member.least if chosen else _EMPTY) <= left:
             chosen.append(member)
             left -= member.label + member.least

@@ -65,8 +65,8 @@ class Selection:
             tokens = min(paging.max_tokens, _TOKENS_IN_A_MESSAGE)
             if is_array:
                 return self._items(paging, tokens)
-            value, notices = trim(self.value, tokens)
-            return Page(dump_json(value), notices=notices)
+            trimmed = trim(self.value, tokens)
+            return Page(dump_json(trimmed.value), notices=trimmed.briefly)
         if is_array and not paging.as_fragments and not self._has_a_huge_item:
             return self._items(paging, _TOKENS_IN_A_MESSAGE)
         return (
@@ -82,9 +82,12 @@ class Selection:
             end += 1
         # An item that does not fit alone is trimmed, or no page could get past it.
         end = max(end, start + 1)
-        value, notices = trim(rows[start:end], tokens)
+        trimmed = trim(rows[start:end], tokens)
         return Page(
-            dump_json(value), str(end) if end < len(rows) else "", total_items=len(rows), notices=notices
+            dump_json(trimmed.value),
+            str(end) if end < len(rows) else "",
+            total_items=len(rows),
+            notices=trimmed.briefly,
         )
 
     def _fragment(self, start: int) -> Page:

@@ -13,12 +13,18 @@ from reach_server.results.aggregation import aggregate
 from reach_server.results.cutting import Cut, size_of
 from reach_server.results.settings import Trim
 
-_MAX_NOTICES = 8
+_MAX_NOTICES, _MAX_TOLD = 100, 8
 
 
 class Trimmed(NamedTuple):
     value: Json
     notices: list[Notice]
+
+    @property
+    def briefly(self) -> list[Notice]:
+        """For a model, whose context the notices use up too."""
+        more = Notice(NoticeKind.TRIMMED, (), "More places were cut")
+        return self.notices[:_MAX_TOLD] + [more] * (len(self.notices) > _MAX_TOLD)
 
 
 def trim(value: Json, tokens: int, settings: Trim | None = None) -> Trimmed:
