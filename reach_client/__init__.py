@@ -1,6 +1,6 @@
 """The Python client of the Reach gateway.
 
-The public names are those below, those of `reach_client.provider`, and the stubs in `reach_client.v1`.
+The public names are those below, those of the modules `provider` and `tools`, and the stubs in `v1`.
 """
 
 from reach_client._async_call import AsyncCall

@@ -234,3 +234,9 @@ def test_other_arguments_cannot_unhide_the_answer_to_an_earlier_write(bank, api)
         {},
         {},
     ]
+
+
+def test_a_replay_suggests_no_key_that_the_capability_withholds(bank):
+    gateway = bank(withhold_key=True)
+    _, again = (gateway.invoke("do", CHARGE) for _ in "ab")
+    assert (again.replayed, "key" in again.notices[0].message) == (True, False)

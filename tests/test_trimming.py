@@ -59,7 +59,7 @@ def test_the_first_rows_come_whole_with_the_total(orders):
     gateway = orders()
     result = gateway.invoke("do", max_result_tokens=2000)
     shown = len(result.output["rows"])
-    assert (result.output, 5500 < len(result.output_json.encode()) <= 6000) == (
+    assert (result.output, 5000 < len(result.output_json.encode()) <= 6000) == (
         {"rows": ROWS[:shown], "page": 1},
         True,
     )
@@ -112,7 +112,7 @@ def test_a_sample_is_spread_and_the_same_each_time(orders):
 
 def test_omittable_fields_go_before_any_row_and_core_fields_survive(orders):
     gateway = orders(trim={"omit": ["output.rows.memo"], "core": ["output.rows.id"]})
-    roomy, tight = (gateway.invoke("do", max_result_tokens=limit) for limit in (35_000, 7000))
+    roomy, tight = (gateway.invoke("do", max_result_tokens=limit) for limit in (35_000, 7500))
     assert (len(roomy.output["rows"]), list(roomy.output["rows"][0])) == (
         1800,
         ["id", "status", "cents", "margin"],

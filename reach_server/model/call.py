@@ -144,6 +144,8 @@ class Call(Struct):
     repeats: str = ""
     """The earlier call that claimed this write."""
     merged: bool = False
+    offers_key: bool = True
+    """Whether a message may suggest a new idempotency key."""
     waits_for: str = ""
     chunks: int = 0
     chunk_tokens: int = 0

@@ -15,6 +15,7 @@ from reach_server.results.settings import Trim
 from reach_server.results.trimming import Trimmed, trim
 
 _TOKENS_TO_SUMMARISE = 30_000
+_ROOMY, _FRAME = 500, 150
 
 
 class Fitted(NamedTuple):
@@ -57,7 +58,7 @@ class Fitting:
         )
         settings = capability.trim if capability else Trim()
         summary = await self._summary(call, outcome.output, snapshot, settings, limit)
-        trimmed = summary or trim(outcome.output, limit, settings)
+        trimmed = summary or _with_room_for_notices(outcome.output, limit, settings)
         reference = await self.payloads.keep(call, outcome, text, paid=False)
         rest = (
             "Read the rest by its result_ref." if reference else "The whole could not be kept: ask for less."
@@ -86,6 +87,16 @@ class Fitting:
             return None
         words = f"This is another capability's summary of {'part' if unread else 'all'} of the output."
         return Trimmed(trim(summary, limit).value, [Notice(NoticeKind.TRIMMED, (), words)])
+
+
+def _with_room_for_notices(output: Json, limit: int, settings: Trim) -> Trimmed:
+    """A model reads those too. A small limit has no room to give."""
+    trimmed = trim(output, limit, settings)
+    if limit < _ROOMY:
+        return trimmed
+    return trim(
+        output, max(limit - estimate_tokens(dump_json(trimmed.briefly)) - _FRAME, limit // 2), settings
+    )
 
 
 def check_limit(limit: int | None) -> int | None:

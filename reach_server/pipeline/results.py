@@ -66,9 +66,8 @@ def repeat_notices(call: Call) -> tuple[Notice, ...]:
             ),
         )
     lead = f"Nothing was sent: this is the outcome of call {call.repeats}, which made the same write."
-    return (
-        Notice(NoticeKind.REPLAYED, (), f"{lead} To make it again on purpose, pass a new idempotency key."),
-    )
+    advice = " To make it again on purpose, pass a new idempotency key." if call.offers_key else ""
+    return (Notice(NoticeKind.REPLAYED, (), lead + advice),)
 
 
 def _degraded(degraded: Degradation) -> str:

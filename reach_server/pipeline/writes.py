@@ -44,6 +44,7 @@ class Writes:
         by_key_alone = errand.snapshot.agents[caller.agent_id].require_keys
         _check_key(call.key, required=by_key_alone)
         claim = await self._draft(errand, caller)
+        call.offers_key = not errand.capability.withholds_key
         by_key_alone, call.merged = by_key_alone and not claim.merges, claim.merges
         while isinstance(found := await self.ledger.claim(claim, by_key_alone=by_key_alone), Entry):
             call.repeats = found.claim.call_id
@@ -97,7 +98,8 @@ class Writes:
             return Joined()
         if entry.claim.state is State.FAILED and (failure := entry.claim.failure):
             lead = f"Nothing was sent this time: call {call_id} made the same write."
-            message = f"{lead} {failure.message} To try again, pass a new idempotency key."
+            advice = " To try again, pass a new idempotency key." if errand.call.offers_key else ""
+            message = f"{lead} {failure.message}{advice}"
             raise structs.replace(failure, message=message).error()
         if entry.claim.state_at(self.clock()) is State.UNKNOWN:
             if entry.claim.effect is Effect.IDEMPOTENT:
