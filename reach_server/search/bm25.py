@@ -4,13 +4,18 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import compress
+from typing import NamedTuple
 
 from reach_server.search.terms import query_terms, terms
 
 _K1, _B = 1.2, 0.75
 
-Subset = dict[int, float]
-"""Some of the documents, each with how much its length counts against it."""
+
+class Subset(NamedTuple):
+    size: int
+    penalties: list[float]
+    """For each document, how much its length counts against it. Zero if it is not in the subset."""
 
 
 class Bm25:
@@ -29,23 +34,27 @@ class Bm25:
     def subset(self, positions: Collection[int]) -> Subset:
         total = sum(self._lengths[position] for position in positions) or 1
         per_term = _K1 * _B * len(positions) / total
-        return {position: _K1 * (1 - _B) + per_term * self._lengths[position] for position in positions}
+        by_length = {length: _K1 * (1 - _B) + per_term * length for length in set(self._lengths)}
+        penalties = [0.0] * len(self._lengths)
+        for position in positions:
+            penalties[position] = by_length[self._lengths[position]]
+        return Subset(len(positions), penalties)
 
     def scores(self, query: str, among: Subset | None = None) -> dict[int, float]:
         """By position, for the documents that match. Those outside `among` have no bearing on any score."""
-        among = self._all if among is None else among
-        scores: dict[int, float] = {}
+        size, penalties = among or self._all
+        totals = [0.0] * len(penalties)
         for term in query_terms(query):
             groups = self._postings.get(term, {})
-            if len(among) < len(self._lengths):
-                groups = {count: list(filter(among.__contains__, group)) for count, group in groups.items()}
+            if size < len(penalties):
+                groups = {count: list(filter(penalties.__getitem__, had)) for count, had in groups.items()}
             matches = sum(map(len, groups.values()))
-            rarity = math.log(1 + (len(among) - matches + 0.5) / (matches + 0.5))
+            rarity = math.log(1 + (size - matches + 0.5) / (matches + 0.5))
             for count, positions in groups.items():
-                weight = rarity * count
+                weight, times = rarity * count, float(count)
                 for position in positions:
-                    scores[position] = scores.get(position, 0.0) + weight / (count + among[position])
-        return scores
+                    totals[position] += weight / (times + penalties[position])
+        return dict(compress(enumerate(totals), totals))
 
     @cached_property
     def _all(self) -> Subset:

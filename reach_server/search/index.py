@@ -34,6 +34,7 @@ class Entry(NamedTuple):
 
 class Ranking(NamedTuple):
     scores: dict[int, float]
+    """By position, and in that order."""
 
     def best(self, count: int, after: int | None = None) -> list[int]:
         """Positions, with equal scores in the order of the entries, so that pages never overlap."""
@@ -41,7 +42,7 @@ class Ranking(NamedTuple):
         if after is not None:
             last = -scores[after], after
             scores = {position: score for position, score in scores.items() if (-score, position) > last}
-        return heapq.nlargest(count, sorted(scores), key=scores.__getitem__)
+        return heapq.nlargest(count, scores, key=scores.__getitem__)
 
 
 class Index:
@@ -67,7 +68,7 @@ class Index:
             return meanings.blend(query, by_words, among) if meanings else by_words
 
         scores = await in_thread(score)
-        if (named := self.positions.get(query)) is not None and named in subset:
+        if (named := self.positions.get(query)) is not None and named in among:
             scores[named] = math.inf
         return Ranking(scores)
 
