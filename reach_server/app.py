@@ -9,6 +9,7 @@ from typing import Any
 
 from reach_server.api.grpc.server import GrpcServer
 from reach_server.api.http import serving_http
+from reach_server.api.mcp.endpoint import McpEndpoint
 from reach_server.config.load import Configuration
 from reach_server.config.settings import Listener
 from reach_server.ledger.hold import RENEW_EVERY
@@ -68,8 +69,9 @@ async def serving(
         address = await server.start(config.server.grpc)
         try:
             if config.server.http:
+                mcp = McpEndpoint(config.server, parts.gateway, store, draining)
                 await stack.enter_async_context(
-                    serving_http(config.server.http, parts.gateway, parts.tasks, draining)
+                    serving_http(config.server.http, parts.gateway, parts.tasks, mcp, draining)
                 )
             for scheduler in parts.schedulers:
                 in_background(scheduler.run())

@@ -1,4 +1,4 @@
-"""The HTTP port: `/healthz`, the keys that verify call tokens, and the callbacks of tasks."""
+"""The HTTP port: `/mcp`, `/healthz`, the keys that verify call tokens, and the callbacks of tasks."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from reach_server.api.mcp.endpoint import McpEndpoint
 from reach_server.config.settings import Listener
 from reach_server.model.errors import ReachError, Reason, internal_error
 from reach_server.model.limits import MAX_REPLY_BYTES
@@ -19,7 +20,7 @@ _STATUS = {Reason.UNKNOWN_CALL: 404, Reason.STORE_UNAVAILABLE: 503, Reason.INTER
 
 @asynccontextmanager
 async def serving_http(
-    listener: Listener, gateway: Gateway, tasks: Tasks, draining: asyncio.Event
+    listener: Listener, gateway: Gateway, tasks: Tasks, mcp: McpEndpoint, draining: asyncio.Event
 ) -> AsyncIterator[None]:
     async def health(request: web.Request) -> web.Response:
         return web.Response(status=503, text="draining\n") if draining.is_set() else web.Response(text="ok\n")
@@ -40,6 +41,7 @@ async def serving_http(
         application.router.add_route(
             method, "/callbacks/{capability}/{provider}/{call_id}/{signature}", callback
         )
+    mcp.add_to(application)
     runner = web.AppRunner(application, access_log=None)
     await runner.setup()
     try:

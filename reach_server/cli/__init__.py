@@ -2,7 +2,7 @@
 
 import click
 
-from reach_server.cli import agent, ledger, project, serve, tickets
+from reach_server.cli import agent, ledger, mcp, project, serve, tickets
 
 
 @click.group(
@@ -12,6 +12,7 @@ from reach_server.cli import agent, ledger, project, serve, tickets
         serve.serve,
         agent.discover,
         agent.call,
+        mcp.mcp,
         ledger.ledger,
         tickets.tickets,
         serve.demo,

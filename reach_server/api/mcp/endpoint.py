@@ -1,0 +1,115 @@
+"""`/mcp`: who calls, from where, and with how much. The SDK does the rest, and loads on first use."""
+
+import asyncio
+import importlib
+import secrets
+from functools import partial
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+import reach_client
+from reach_server.access.agents import identify
+from reach_server.api.grpc.in_process import InProcessChannel
+from reach_server.api.grpc.service import ReachService
+from reach_server.api.grpc.status import bearer
+from reach_server.api.mcp.asgi import AsgiExchange
+from reach_server.api.mcp.cancellations import Cancellations, request_name
+from reach_server.api.mcp.hosts import check_host_and_origin
+from reach_server.api.mcp.message import read_message
+from reach_server.api.mcp.toolboxes import Caller, Toolboxes
+from reach_server.config.settings import ServerSettings
+from reach_server.model.errors import ReachError
+from reach_server.model.limits import MAX_ARGUMENT_BYTES
+from reach_server.pipeline.gateway import Gateway
+from reach_server.store.interface import Store
+
+if TYPE_CHECKING:
+    from reach_server.api.mcp.streamable import Streamable
+
+# More than the arguments may take, so that a model that overshoots gets an error that it can read.
+_MAX_BODY_BYTES = 2 * MAX_ARGUMENT_BYTES
+_STATUS = {"UNAUTHENTICATED": 401, "PERMISSION_DENIED": 403, "INVALID_ARGUMENTS": 400}
+
+
+class McpEndpoint:
+    """It keeps no MCP session, so any replica serves any request."""
+
+    def __init__(
+        self, settings: ServerSettings, gateway: Gateway, store: Store, draining: asyncio.Event
+    ) -> None:
+        self._settings = settings
+        self._gateway = gateway
+        self._draining = draining
+        self._channel = InProcessChannel(ReachService(gateway, draining))
+        self._toolboxes = Toolboxes(self._channel.as_grpc(), gateway.clock)
+        self._cancellations = Cancellations(store)
+        self._sdk: asyncio.Task[Streamable] | None = None
+
+    def add_to(self, application: web.Application) -> None:
+        application.router.add_route("*", "/mcp", self._handle)
+        application.on_shutdown.append(self._end_waits)
+        application.on_cleanup.append(self._close)
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        check_host_and_origin(request.headers, self._settings)
+        caller = self._caller(request)
+        if request.method != "POST":
+            raise web.HTTPMethodNotAllowed(request.method, ["POST"])
+        message = read_message(await request.clone(client_max_size=_MAX_BODY_BYTES).read())
+        # Handed out at `initialize` only to tell apart the request ids of one caller's clients.
+        connection = request.headers.get("Mcp-Session-Id", "")
+        headers = {"Mcp-Session-Id": secrets.token_hex(16)} if message.method == "initialize" else {}
+        name = (
+            "" if message.request_id is None else request_name(caller, ascii(connection), message.request_id)
+        )
+        if name and message.method == "notifications/cancelled":
+            await self._cancellations.cancel(name, anywhere=bool(connection))
+            return web.Response(status=202)
+        try:
+            toolbox = await self._toolboxes.of(caller)
+        except reach_client.ReachError as error:
+            return web.Response(status=_STATUS.get(error.reason, 503), text=f"{error}\n")
+        self._sdk = self._sdk or asyncio.create_task(_start_sdk())
+        sdk = await self._sdk
+        if self._draining.is_set():
+            raise web.HTTPServiceUnavailable(text="Nothing was sent. The gateway is shutting down.\n")
+        by_closing = sdk.cancels_by_closing(request.headers)
+        exchange = AsgiExchange(request, message.body, headers, report_disconnect=by_closing)
+        watch = partial(self._cancellations.watch, name) if name and not by_closing else None
+        await sdk.serve(exchange, toolbox, watch, streamed=by_closing or message.wants_progress)
+        assert exchange.response is not None
+        return exchange.response
+
+    def _caller(self, request: web.Request) -> Caller:
+        key = bearer({"authorization": request.headers.get("Authorization", "")})
+        try:
+            agent_id = identify(self._gateway.snapshot.agents, "", key)
+        except (ReachError, UnicodeError):
+            text = "Send an agent's key as `Authorization: Bearer KEY`.\n"
+            raise web.HTTPUnauthorized(text=text, headers={"WWW-Authenticate": "Bearer"}) from None
+        return Caller(
+            key, _header(request, "Reach-User-Id"), _header(request, "Reach-Budget-Scope"), agent_id
+        )
+
+    async def _end_waits(self, application: web.Application) -> None:
+        self._channel.end_watches()
+
+    async def _close(self, application: web.Application) -> None:
+        if self._sdk:
+            await (await self._sdk).close()
+
+
+def _header(request: web.Request, name: str) -> str:
+    values = request.headers.getall(name, [""])
+    if len(values) > 1 or not values[0].isprintable():
+        raise web.HTTPBadRequest(text=f"Send {name} once, as printable UTF-8.\n")
+    return values[0]
+
+
+async def _start_sdk() -> "Streamable":
+    # In a thread, because it takes a second or more, and other calls are running.
+    await asyncio.to_thread(importlib.import_module, "reach_server.api.mcp.streamable")
+    from reach_server.api.mcp.streamable import Streamable
+
+    return await Streamable.start()

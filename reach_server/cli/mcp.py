@@ -1,0 +1,55 @@
+"""`reach mcp`: an agent's tools for an MCP client that starts a program and talks on its pipes."""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import click
+
+from reach_server.cli.options import address_option, config_option, connection
+from reach_server.cli.serve import _on_signal, _run
+
+
+@click.command()
+@config_option
+@address_option
+@click.option("--embedded", is_flag=True, help="Run a gateway of its own, on free ports.")
+@click.option("--agent", default="", help="The agent. Its key is $REACH_KEY, or else the configuration's.")
+@click.option("--user", default="", help="The person that the agent acts for.")
+@click.option("--scope", default="", help="Names the budget.  [default: a new one every hour]")
+def mcp(file: Path, address: str | None, embedded: bool, agent: str, user: str, scope: str) -> None:
+    """Serve MCP on standard input and output."""
+    if embedded and address:
+        raise click.UsageError("--embedded starts a gateway, and --address names a running one. Keep one.")
+    address, key = connection(file, address, "agent", agent)
+    _run(_serve(file if embedded else address, key, agent, user, scope))
+
+
+async def _serve(gateway: Path | str, key: str, agent: str, user: str, scope: str) -> None:
+    import grpc
+
+    from reach_client import ReachError
+    from reach_client._wire import CHANNEL_OPTIONS
+    from reach_server.api.mcp.toolboxes import Caller, Toolboxes
+
+    stopped = _on_signal()
+    async with AsyncExitStack() as stack:
+        address = await _embed(gateway, stack) if isinstance(gateway, Path) else gateway
+        channel = await stack.enter_async_context(grpc.aio.insecure_channel(address, CHANNEL_OPTIONS))
+        toolboxes, caller = Toolboxes(channel), Caller(key, user, scope, agent)
+        try:
+            await toolboxes.of(caller)  # So that a wrong key or address shows now, to whoever set it.
+        except ReachError as error:
+            raise click.ClickException(str(error)) from None
+        from reach_server.api.mcp.stdio import serve_stdio
+
+        await serve_stdio(toolboxes, caller, stopped)
+
+
+async def _embed(file: Path, stack: AsyncExitStack) -> str:
+    from reach_server.config.mistakes import ConfigError
+    from reach_server.embedded import EmbeddedGateway
+
+    try:
+        return (await stack.enter_async_context(EmbeddedGateway(file))).address
+    except ConfigError as error:
+        raise click.ClickException(str(error)) from None
