@@ -3,6 +3,9 @@
 import asyncio
 import http.client
 import json
+import os
+import subprocess
+import sys
 import time
 from contextlib import asynccontextmanager
 from decimal import Decimal
@@ -14,7 +17,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 from reach_server.api.mcp import toolboxes
-from tests.support.gateway import KEY, capability, configuration
+from tests.support.gateway import KEY, capability, configuration, write_configuration
 from tests.support.loop import eventually, run
 from tests.support.provider import Gate, after, free_port, hang, reply, stream
 
@@ -32,7 +35,12 @@ CAPABILITIES = {
         description="Look up an order.",
         input_schema={
             "type": "object",
-            "properties": {"id": {"type": "integer"}, "sum": {"minimum": 0.5}, "note": True},
+            "properties": {
+                "id": {"type": "integer"},
+                "sum": {"minimum": 0.5},
+                "note": True,
+                "no": {"const": None},
+            },
         },
         bind={"user": "session.user_id"},
     ),
@@ -133,7 +141,12 @@ def test_each_caller_sees_its_own_tools_with_their_effects(door, api, mode):
         "order__pay": (False, False, True),
     }
     properties = tools["order__get"].input_schema["properties"]
-    assert properties == {"id": {"type": "integer"}, "sum": {"minimum": 0.5}, "note": {}}
+    assert properties == {
+        "id": {"type": "integer"},
+        "sum": {"minimum": 0.5},
+        "note": {},
+        "no": {"const": None},
+    }
     others = door.use(mode, Client.list_tools, OTHER_KEY).tools
     assert [tool.title for tool in others if tool.title] == ["order.get"]
     hidden = door.use(mode, lambda client: client.call_tool("order__pay"), OTHER_KEY)
@@ -295,7 +308,8 @@ def test_a_task_that_outlasts_the_request_gives_a_handle(door, api, monkeypatch)
     handle = door.call("report__build")
     assert handle["state"] == "running"
     cancelled = door.call("reach_cancel_call", json.dumps({"call_id": handle["call_id"]}))
-    assert (cancelled["state"], api.last.method) == ("cancelled", "DELETE")
+    assert cancelled["state"] == "cancelled"
+    eventually(lambda: api.last.method == "DELETE", 5)
 
 
 def test_a_drain_finishes_calls_ends_streams_and_hands_a_task_over(new_door, api, pool):
@@ -322,3 +336,19 @@ def test_a_drain_finishes_calls_ends_streams_and_hands_a_task_over(new_door, api
     door = new_door()
     assert door.call("reach_check_call", handle, key=OTHER_KEY)["error"]["reason"] == "UNKNOWN_CALL"
     assert door.call("reach_check_call", handle)["output"] == {"rows": 3}
+
+
+def test_the_sdk_is_loaded_only_for_a_caller_with_a_key(api, tmp_path):
+    program = """
+import http.client, sys, reach_server
+with reach_server.EmbeddedGateway(sys.argv[1]) as gateway:
+    for key in ("not-a-key", gateway.key_of("bot")):
+        connection = http.client.HTTPConnection(gateway.http_address)
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        connection.request("POST", "/mcp", sys.argv[2], headers | {"Accept": "application/json"})
+        print(connection.getresponse().status, "mcp" in sys.modules)
+"""
+    file = write_configuration(tmp_path, shop(api, http="127.0.0.1:0"))
+    command = [sys.executable, "-c", program, file, tool_call("order__tag")]
+    ran = subprocess.run(command, env=os.environ | {"OTHER_KEY": OTHER_KEY}, capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr, len(api.seen)) == ("401 False\n200 True\n", "", 1)
