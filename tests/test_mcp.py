@@ -309,7 +309,7 @@ def test_a_task_that_outlasts_the_request_gives_a_handle(door, api, monkeypatch)
     assert handle["state"] == "running"
     cancelled = door.call("reach_cancel_call", json.dumps({"call_id": handle["call_id"]}))
     assert cancelled["state"] == "cancelled"
-    eventually(lambda: api.last.method == "DELETE", 5)
+    assert [seen.target for seen in api.seen if seen.method == "DELETE"] == ["/do/t1"]
 
 
 def test_a_drain_finishes_calls_ends_streams_and_hands_a_task_over(new_door, api, pool):
