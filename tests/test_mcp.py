@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from decimal import Decimal
 from functools import partial
 
+import anyio
 import httpx2
 import pytest
 from mcp import Client
@@ -273,7 +274,11 @@ def test_the_official_clients_cancellation_reaches_the_provider(door, api, mode,
         call.cancel()
         await asyncio.to_thread(eventually, stopped, 5)
 
-    door.use(mode, give_up)
+    try:
+        door.use(mode, give_up)
+    except* anyio.ClosedResourceError:
+        pass  # The client raises this if the cancelled request's answer comes while it closes.
+    assert stopped()
 
 
 def test_only_the_client_that_asked_can_cancel_and_at_any_replica(new_door, api):
