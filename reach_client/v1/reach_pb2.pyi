@@ -382,7 +382,7 @@ class DiscoverRequest(google.protobuf.message.Message):
     KNOWN_VERSION_FIELD_NUMBER: builtins.int
     query: builtins.str
     """What the agent wants to do, in plain words. Empty lists everything, by name.
-    Otherwise the best matches come first.
+    Otherwise the best matches come first. At most 2,000 characters.
     """
     page_size: builtins.int
     """100 if unset, and at most 1,000. A page of large contracts can be shorter."""
