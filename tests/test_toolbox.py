@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reach_client import AsyncSession
-from reach_client._own_tools import TOOLS
-from reach_client._tool_names import alias
-from reach_client._toolbox import Toolbox
+from reach_client.tools._names import alias
+from reach_client.tools._own import TOOLS
+from reach_client.tools._toolbox import Toolbox
 from tests.support.gateway import KEY, capability, configuration
 from tests.support.loop import entered, eventually, run
 from tests.support.provider import Gate, hang, receipt, reply, reset, stream

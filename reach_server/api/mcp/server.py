@@ -12,7 +12,7 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
 from reach_client import Event, ReachError
-from reach_client._toolbox import Tool, Toolbox
+from reach_client.tools._toolbox import Tool, Toolbox
 from reach_server.api.mcp.message import arguments_text
 from reach_server.model.errors import internal_error
 from reach_server.model.values import dump_json, shorten

@@ -7,7 +7,7 @@ from typing import Self
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
-from reach_client._toolbox import Toolbox
+from reach_client.tools._toolbox import Toolbox
 from reach_server.api.mcp.asgi import AsgiExchange
 from reach_server.api.mcp.server import Context, ToolServer, Watch
 

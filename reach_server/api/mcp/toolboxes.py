@@ -8,7 +8,7 @@ from typing import NamedTuple
 import grpc
 
 from reach_client import AsyncSession, Unauthenticated
-from reach_client._toolbox import Toolbox
+from reach_client.tools._toolbox import Toolbox
 from reach_server.model.clock import Clock, system_clock
 
 MAX_SESSIONS = 512

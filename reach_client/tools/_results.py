@@ -8,8 +8,8 @@ from msgspec import Raw
 
 from reach_client import _wire as wire
 from reach_client._errors import ReachError
-from reach_client._own_tools import CANCEL, CHECK, READ_RESULT
 from reach_client._types import CallStatus, Notice, Page, Result
+from reach_client.tools._own import CANCEL, CHECK, READ_RESULT
 
 _BYTES_PER_TOKEN = 3  # the gateway's own estimate
 

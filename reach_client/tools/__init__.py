@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reach_client._async_session import AsyncSession
-from reach_client._blocking import awaitable, finish
 from reach_client._errors import ReachError
-from reach_client._schema_dialects import real_names
 from reach_client._session import Session
-from reach_client._tool_results import ToolResult, answer, of_error
-from reach_client._toolbox import Toolbox
-from reach_client._vendors import VENDORS, ToolCall, VendorName
+from reach_client.tools._blocking import awaitable, finish
+from reach_client.tools._dialects import real_names
+from reach_client.tools._results import ToolResult, answer, of_error
+from reach_client.tools._toolbox import Toolbox
+from reach_client.tools._vendors import VENDORS, ToolCall, VendorName
 
 __all__ = ["AsyncTools", "Tools"]
 

@@ -10,10 +10,10 @@ from typing import Any, Literal, TypeVar
 from aiohttp import web
 
 from reach_client import _wire as wire
-from reach_client._call_tokens import Caller, CallTokens
-from reach_client._function import Function
 from reach_client._heartbeat import Heartbeat
-from reach_client._serving import Handler
+from reach_client.provider._call_tokens import Caller, CallTokens
+from reach_client.provider._function import Function
+from reach_client.provider._serving import Handler
 
 __all__ = ["CallTokens", "Caller", "Provider"]
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
-from reach_client._tool_arguments import key_name, resolve, with_key
-from reach_client._tool_names import alias
 from reach_client._types import Capability, Catalogue
+from reach_client.tools._arguments import key_name, resolve, with_key
+from reach_client.tools._names import alias
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any, get_args, get_type_hints
 import msgspec
 
 from reach_client._async_session import AsyncSession
-from reach_client._call_tokens import Caller
 from reach_client._session import Session
+from reach_client.provider._call_tokens import Caller
 
 
 class Function:

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from reach_client import _own_tools as own
-from reach_client import _tool_results as results
 from reach_client import _wire as wire
 from reach_client._async_session import AsyncSession
 from reach_client._errors import ReachError, error_of
-from reach_client._tool_arguments import as_text, split_key
-from reach_client._tool_index import Entry, Index, Tool, index_of
-from reach_client._tool_names import alias
-from reach_client._tool_results import ToolResult
-from reach_client._tool_run import OnEvent, Run
+from reach_client.tools import _own as own
+from reach_client.tools import _results as results
+from reach_client.tools._arguments import as_text, split_key
+from reach_client.tools._index import Entry, Index, Tool, index_of
+from reach_client.tools._names import alias
+from reach_client.tools._results import ToolResult
+from reach_client.tools._run import OnEvent, Run
 
 __all__ = ["Tool", "ToolResult", "Toolbox"]
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from reach_client import _wire as wire
-from reach_client._plain_schema import Schema, noted, plain
+from reach_client.tools._plain_schema import Schema, noted, plain
 
 _STRUCTURE = frozenset(
     {"type", "description", "properties", "required", "additionalProperties", "items", "anyOf"}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-from reach_client._tool_arguments import resolve
+from reach_client.tools._arguments import resolve
 
 Schema = dict[str, Any]
 

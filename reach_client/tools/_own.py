@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from reach_client._tool_arguments import invalid_arguments
-from reach_client._tool_index import Tool
+from reach_client.tools._arguments import invalid_arguments
+from reach_client.tools._index import Tool
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):

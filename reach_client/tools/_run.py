@@ -9,12 +9,12 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
-from reach_client import _tool_results as results
 from reach_client._async_call import AsyncCall
 from reach_client._async_session import AsyncSession
 from reach_client._call_state import deadline_in, time_left
 from reach_client._errors import ReachError, error_of
 from reach_client._types import CallStatus, Capability, Event
+from reach_client.tools import _results as results
 
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator

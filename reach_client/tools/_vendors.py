@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from reach_client import _schema_dialects as dialects
-from reach_client._tool_index import Tool
-from reach_client._tool_results import ToolResult
+from reach_client.tools import _dialects as dialects
+from reach_client.tools._index import Tool
+from reach_client.tools._results import ToolResult
 
 Message = dict[str, Any]
 VendorName = Literal["openai", "openai-responses", "anthropic", "gemini"]

@@ -15,10 +15,10 @@ from aiohttp import web
 
 from reach_client import _wire as wire
 from reach_client._async_session import AsyncSession
-from reach_client._call_tokens import Caller, CallTokens
 from reach_client._errors import InvalidArguments, NotFound, ProviderRejected, ReachError, Unauthenticated
-from reach_client._function import Function
 from reach_client._session import Session
+from reach_client.provider._call_tokens import Caller, CallTokens
+from reach_client.provider._function import Function
 
 T = TypeVar("T")
 
