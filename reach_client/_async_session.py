@@ -118,9 +118,11 @@ class AsyncSession(wire.SessionState[grpc.aio.Channel]):
         timeout: float | None = None,
         max_result_tokens: int | None = None,
         webhook: str = "",
+        key_is_from_model: bool = False,
     ) -> AsyncCall:
         """Returns at the call's first event. `timeout` bounds the call unless it becomes a durable one."""
         request = wire.invoke_request(capability, arguments, idempotency_key, webhook, max_result_tokens)
+        request.key_is_from_model = key_is_from_model
         call = AsyncCall(self, request=request, max_result_tokens=max_result_tokens)
 
         async def send(token: wire.Metadata) -> None:

@@ -108,9 +108,11 @@ class Session(wire.SessionState[grpc.Channel]):
         timeout: float | None = None,
         max_result_tokens: int | None = None,
         webhook: str = "",
+        key_is_from_model: bool = False,
     ) -> Call:
         """Returns at the call's first event. `timeout` bounds the call unless it becomes a durable one."""
         request = wire.invoke_request(capability, arguments, idempotency_key, webhook, max_result_tokens)
+        request.key_is_from_model = key_is_from_model
         call = Call(self, request=request, max_result_tokens=max_result_tokens)
 
         def send(token: wire.Metadata) -> None:

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.gateway import capability, configuration, refusal
+from tests.support.loop import eventually
 from tests.support.provider import reply
 
 CITIES = ["Oslo", "杭州", "Lima", "Pune", "Graz", "Cork", "Kobe"]
@@ -64,3 +65,24 @@ def test_a_failure_is_remembered_and_a_check_is_not(start, api):
     )
     gateway.refusal("do")
     assert [(one.capability, one.status) for one in gateway.default.recall()] == [("do", "PERMISSION_DENIED")]
+
+
+def test_what_a_record_redacts_tells_nothing_of_a_hidden_field(serve, api):
+    api.answer(reply({"id": 1, "internal_margin": "37.5%", "ssn": "123-45-6789"}))
+    allow = [{"capabilities": ["do"], "hide": ["output.internal_margin", "output.ssn"]}]
+    gateway = serve(allow=allow, mask=["output.ssn"])
+    gateway.invoke("do", {"page_token": "internal_margin", "q": "123-45-6788 123-45-6789"})
+    (memory,) = gateway.default.recall()
+    assert (memory.output, memory.arguments["q"]) == ({"id": 1}, "123-45-6788 123-45-6789")
+
+
+def test_a_trimmed_or_held_call_is_remembered_as_it_was_shown(serve, api):
+    api.answer(reply({"letter": "Dear team,\nrefund approved", "margin": 1, "rows": ["row"] * 20_000}))
+    gateway = serve(approval="has(args.held)", allow=[{"capabilities": ["do"], "hide": ["output.margin"]}])
+    result = gateway.invoke("do", max_result_tokens=50)
+    (memory,) = gateway.default.recall("refund")
+    assert (memory.output, memory.result_ref) == (result.output, result.result_ref)
+    api.answer(reply({"letter": "parcel", "margin": 1}))
+    gateway.answer(call := gateway.start("do", {"held": True}), approved=True)
+    call.result()
+    assert eventually(lambda: gateway.default.recall("parcel"))[0].output == {"letter": "parcel"}

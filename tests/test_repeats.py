@@ -240,3 +240,22 @@ def test_a_replay_suggests_no_key_that_the_capability_withholds(bank):
     gateway = bank(withhold_key=True)
     _, again = (gateway.invoke("do", CHARGE) for _ in "ab")
     assert (again.replayed, "key" in again.notices[0].message) == (True, False)
+
+
+def test_the_gateway_itself_ignores_a_models_key_where_it_is_withheld(bank, api):
+    gateway = bank(withhold_key=True)
+    for key in "ab":
+        gateway.start("do", CHARGE, idempotency_key=key, key_is_from_model=True).result()
+    assert len(api.seen) == 1
+    assert not gateway.invoke("do", CHARGE, idempotency_key="a programs").replayed
+
+
+def test_a_session_window_goes_by_the_scope_and_outlasts_a_change_of_it_briefly(bank, api, clock):
+    gateway = bank(dedupe_window="session")
+
+    def replayed(scope):
+        return gateway.session(budget_scope=scope).invoke("do", CHARGE).replayed
+
+    assert [replayed("a"), replayed("b")] == [False, True]
+    clock.advance(400)
+    assert [replayed("a"), replayed("c")] == [True, False]

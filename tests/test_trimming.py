@@ -253,3 +253,28 @@ def test_a_limit_of_zero_is_refused_before_anything_is_sent(orders, api):
             )
         )
     assert api.seen == []
+
+
+def test_a_selection_cannot_multiply_a_literal_by_the_rows(serve, api):
+    api.answer(reply([0] * 200_000))
+    gateway = serve()
+    reference = gateway.invoke("do", max_result_tokens=50).result_ref
+    for select in (f"map(&'{'x' * 470}', @)", "&a"):
+        assert refusal(gateway.default.read_result, reference, select).problems[0][0] == "select"
+
+
+def test_a_long_text_can_be_read_to_its_end_under_a_limit(serve, api):
+    api.answer(reply({"text": (text := '杭州 "quoted"\n' * 3000)}))
+    gateway = serve()
+    reference, read, token = gateway.invoke("do", max_result_tokens=50).result_ref, "", ""
+    while token or not read:
+        page = gateway.default.read_result(reference, "text", page_token=token, max_result_tokens=2000)
+        assert len(page.output_json.encode()) <= 6000
+        read, token = read + page.output, page.next_page_token
+    assert read == text
+
+
+def test_a_sum_takes_numbers_in_text_and_is_never_partial():
+    rows = [{"kind": "a", "c": "12.5"}, {"kind": "a"}, {"kind": "b", "c": 1}, {"kind": "b", "c": "n/a"}] * 100
+    trimmed = trim(rows, 100, Trim(strategy="aggregate", group_by=["kind"], sum=["c"]))
+    assert [group["$sum c"] for group in trimmed.value] == [1250, None]

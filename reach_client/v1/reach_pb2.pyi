@@ -500,6 +500,7 @@ class InvokeRequest(google.protobuf.message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
     MAX_RESULT_TOKENS_FIELD_NUMBER: builtins.int
     WEBHOOK_FIELD_NUMBER: builtins.int
+    KEY_IS_FROM_MODEL_FIELD_NUMBER: builtins.int
     capability: builtins.str
     """`order.retrieve`, or `reach://order.retrieve/GROUP[/PROVIDER]` to narrow the route."""
     arguments_json: builtins.str
@@ -514,6 +515,8 @@ class InvokeRequest(google.protobuf.message.Message):
     """
     webhook: builtins.str
     """One of the agent's configured webhooks, to be told at the end. It makes any call a durable one."""
+    key_is_from_model: builtins.bool
+    """A model chose `idempotency_key`, so a capability that withholds keys ignores it."""
     @property
     def arguments(self) -> google.protobuf.struct_pb2.Struct:
         """Easier to type in grpcurl. Its numbers are doubles, so one past 2^53 is refused."""
@@ -527,9 +530,10 @@ class InvokeRequest(google.protobuf.message.Message):
         idempotency_key: builtins.str = ...,
         max_result_tokens: builtins.int | None = ...,
         webhook: builtins.str = ...,
+        key_is_from_model: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "arguments", b"arguments", "arguments_json", b"arguments_json", "input", b"input", "max_result_tokens", b"max_result_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "arguments", b"arguments", "arguments_json", b"arguments_json", "capability", b"capability", "idempotency_key", b"idempotency_key", "input", b"input", "max_result_tokens", b"max_result_tokens", "webhook", b"webhook"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_result_tokens", b"_max_result_tokens", "arguments", b"arguments", "arguments_json", b"arguments_json", "capability", b"capability", "idempotency_key", b"idempotency_key", "input", b"input", "key_is_from_model", b"key_is_from_model", "max_result_tokens", b"max_result_tokens", "webhook", b"webhook"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_result_tokens", b"_max_result_tokens"]) -> typing.Literal["max_result_tokens"] | None: ...
     @typing.overload

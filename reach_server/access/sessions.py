@@ -34,17 +34,13 @@ class Session(Struct, frozen=True):
     start_time: float
     budget: Budget
     inherited: Inheritance | None = None
-    scope: str = ""
-    """The account that it shares with other sessions, if it does."""
 
     def accounts(self, agent: Agent) -> tuple[Account, ...]:
         """The budgets that its calls are charged to."""
         above = self.inherited.accounts if self.inherited else ()
         if self.budget == UNLIMITED:
             return above
-        return Account(
-            self.scope or self.caller.session_id, self.budget, self.start_time, _ttl(agent)
-        ), *above
+        return Account(self.caller.task_id, self.budget, self.start_time, _ttl(agent)), *above
 
 
 class Terms(Struct, frozen=True):
@@ -82,10 +78,8 @@ class Sessions:
         token, now = _new_token(caller), self._clock()
         budget = agent.budget.budget().lowered_to(terms.budget)
         scope, start_time = await self._join_scope(caller, agent, terms.budget_scope)
-        expire_time = now + agent.token_ttl
-        session = Session(
-            caller, agent.key_id, _hash(token), expire_time, now, start_time, budget, inherited, scope
-        )
+        caller, expire_time = structs.replace(caller, scope=scope), now + agent.token_ttl
+        session = Session(caller, agent.key_id, _hash(token), expire_time, now, start_time, budget, inherited)
         await self._save(session, agent, expect=None)
         return session, token
 
@@ -111,7 +105,7 @@ class Sessions:
 
     async def end(self, agents: Mapping[str, Agent], token: str) -> None:
         session, _ = await self._load(agents, token)
-        keys = _key(session.caller.session_id), *(() if session.scope else _counters(session))
+        keys = _key(session.caller.session_id), *(() if session.caller.scope else _counters(session))
         await self._store.commit(*(Put(key, None) for key in keys))
 
     def meter(self, accounts: tuple[Account, ...]) -> Meter:
@@ -186,9 +180,9 @@ def _ttl(agent: Agent) -> float:
 
 
 def _counters(session: Session) -> list[str]:
-    if not session.scope:
+    if not session.caller.scope:
         return list(counter_keys(session.caller.session_id, session.budget).values())
-    return [*counter_keys(session.scope, session.budget).values(), _start_key(session.scope)]
+    return [*counter_keys(session.caller.scope, session.budget).values(), _start_key(session.caller.scope)]
 
 
 def _start_key(scope: str) -> str:

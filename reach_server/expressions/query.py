@@ -1,15 +1,19 @@
 """JMESPath from a model. The language has no loops, but a short expression can double a value often."""
 
+import math
 from collections import Counter
 from itertools import takewhile
 from typing import Any
 
-from reach_server.expressions.selector import Selector, nodes_of
-from reach_server.model.values import Json
+from reach_server.expressions.selector import Interpreter, Selector, nodes_of
+from reach_server.model.values import Json, dump_json
 
 _MAX_LENGTH = 500
 _MAX_COPIES = 8
 _MAX_PASSES = 12
+_MAX_COST, _STEP = 64 << 20, 8
+_TOO_COSTLY = "would copy or walk the result too many times. Ask in smaller steps"
+_WRITTEN = {"literal", "key_val_pair"}
 _GATHERING = {"multi_select_list", "multi_select_dict"}
 _TO_A_NUMBER = {"length", "sum", "avg", "abs", "ceil", "floor", "contains", "type"}
 _PASSES = {"projection", "filter_projection", "value_projection", "function_expression"}
@@ -24,11 +28,41 @@ class Query(Selector):
             super().__init__(source)
         except RecursionError:
             raise ValueError("is nested too deeply") from None
-        nodes, copies = list(nodes_of(self._tree)), 1
-        for node in nodes:
-            copies *= _copies(node)
-        if copies > _MAX_COPIES or sum(node["type"] in _PASSES for node in nodes) > _MAX_PASSES:
-            raise ValueError("would copy or walk the result too many times. Ask in smaller steps")
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. In a filter, text is 'quoted' and a number is in `backticks`"
+            ) from None
+        self._copies = math.prod(map(_copies, nodes_of(self._tree)))
+        if (
+            self._copies > _MAX_COPIES
+            or sum(node["type"] in _PASSES for node in nodes_of(self._tree)) > _MAX_PASSES
+        ):
+            raise ValueError(_TOO_COSTLY)
+
+    def run(self, value: Json) -> Json:
+        self._interpreter = _Metered(_MAX_COST // self._copies)
+        try:
+            return self.select(value)
+        except _Spent:
+            raise ValueError(_TOO_COSTLY) from None
+
+
+class _Spent(Exception):
+    pass
+
+
+class _Metered(Interpreter):
+    """A step costs what it can add to the answer: a literal or a key, once for each row, soon adds up."""
+
+    def __init__(self, allowance: int) -> None:
+        super().__init__()
+        self._left = allowance
+
+    def visit(self, node: Any, *arguments: Any, **options: Any) -> Json:
+        self._left -= _STEP + (len(dump_json(node["value"])) if node["type"] in _WRITTEN else 0)
+        if self._left < 0:
+            raise _Spent
+        return super().visit(node, *arguments, **options)
 
 
 def _copies(node: dict[str, Any]) -> int:
@@ -38,7 +72,7 @@ def _copies(node: dict[str, Any]) -> int:
             node["children"][0]["type"] != "literal" or len(str(node["children"][0]["value"])) > 8
         ):
             raise ValueError("join() takes a literal separator of at most 8 characters here")
-        return 4
+        return 2
     if node["type"] == "function_expression" and node["value"] == "to_string":
         return 2
     if node["type"] not in _GATHERING:

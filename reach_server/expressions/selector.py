@@ -56,16 +56,18 @@ def _with_decimal(names: list[str]) -> list[str]:
     return [*names, "Decimal"] if "float" in names else names
 
 
-class _Interpreter(TreeInterpreter):
+class Interpreter(TreeInterpreter):
+    def __init__(self) -> None:
+        super().__init__(Options(custom_functions=_ExactFunctions()))
+
     def visit_as_list(self, node: _Tree, value: Json) -> Json:
         found = self.visit(node["children"][0], value)
         return found if found is None or isinstance(found, list) else [found]
 
 
-_interpreter = _Interpreter(Options(custom_functions=_ExactFunctions()))
-
-
 class Selector:
+    _interpreter = Interpreter()
+
     def __init__(self, source: str) -> None:
         self.source = source
         try:
@@ -87,10 +89,12 @@ class Selector:
     def select(self, value: Json, *, xml: bool = False) -> Json:
         """Raises `ValueError`, with a message that quotes no data, if a function meets the wrong type."""
         try:
-            return _interpreter.visit(self._xml_tree if xml else self._tree, value)
+            return self._interpreter.visit(self._xml_tree if xml else self._tree, value)
         except (ValueError, TypeError, ArithmeticError) as error:
             name = getattr(error, "function_name", None)
-            raise ValueError(f"{f'{name}()' if name else 'a comparison'} met the wrong type") from None
+            raise ValueError(
+                f"{f'{name}()' if name else 'a comparison or a slice'} met the wrong type"
+            ) from None
 
 
 def nodes_of(tree: _Tree) -> Iterator[_Tree]:

@@ -54,7 +54,7 @@ class Entry:
 
     async def count_for_session(self, session_id: str) -> None:
         """A session that was given this outcome has had the write, whichever session sent it."""
-        if self.claim.window == "session" and session_id != self.claim.caller.session_id:
+        if self.claim.window == "session" and session_id != self.claim.caller.task_id:
             await self._commit(self._done(self.claim, session_id))
 
     async def count_for_key(self, key: str) -> None:
@@ -72,9 +72,10 @@ class Entry:
         if claim.effect is Effect.WRITE:
             puts.append(Put(_open_key(claim), None))
             if happened and claim.window == "session":
-                puts.append(self._done(claim, claim.caller.session_id))
+                puts.append(self._done(claim, claim.caller.task_id))
             # After a doubt, the repeat that has been blocked may well come from a later session.
-            if happened and (claim.window != "session" or claim.settled_by):
+            # So may one under a scope, which can be as arbitrary as the hour.
+            if happened and (claim.window != "session" or claim.settled_by or claim.caller.scope):
                 puts.append(self._done(claim))
         return puts
 

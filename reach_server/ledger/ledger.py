@@ -118,7 +118,7 @@ class Ledger:
                 return twin
         if not keyless:
             return None
-        done = await self._store.get(done_key(claim, claim.caller.session_id), done_key(claim))
+        done = await self._store.get(done_key(claim, claim.caller.task_id), done_key(claim))
         entries = await self._load(*(call_id.decode() for call_id in done if call_id))
         # A write that failed has nothing for others to be merged into.
         return next((one for one in entries if one.claim.outcome or not claim.merges), None)

@@ -45,6 +45,13 @@ class Caller(Struct, frozen=True):
     roles: tuple[str, ...]
     patterns: tuple[str, ...] = ()
     parent: Link | None = None
+    scope: str = ""
+    """The budget scope that it shares with other sessions, if it has one."""
+
+    @property
+    def task_id(self) -> str:
+        """What counts as one session for the ledger."""
+        return self.scope or self.session_id
 
     @property
     def chain(self) -> list[Link]:
@@ -127,6 +134,7 @@ class Call(Struct):
     deadline: float | None = None
     key: str = ""
     """The caller's idempotency key."""
+    key_is_from_model: bool = False
     webhook: str = ""
     max_result_tokens: int | None = None
     send_by: float | None = None
@@ -149,6 +157,8 @@ class Call(Struct):
     waits_for: str = ""
     chunks: int = 0
     chunk_tokens: int = 0
+    shown: Outcome | None = None
+    """The outcome as its caller got it, if anything was hidden or trimmed."""
     result_ref: str = ""
     trims: tuple[Notice, ...] = ()
     attempts: list[Attempt] = field(default_factory=list)

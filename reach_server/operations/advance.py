@@ -1,5 +1,6 @@
 """One step of a durable call: until it waits again, or ends."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -79,14 +80,19 @@ class Advance:
         await kept.save(
             wait=None, since=now, wake_time=now + self.shelf.retention, also=[tidy], through=through
         )
+        if call.outcome and call.caller:
+            call.shown = Outcome(None, "", "")
+            with suppress(ReachError):
+                call.shown = self._reader(call.caller).visible(call.outcome, call)
         self.gateway.calls.recorder.add(call)
+
+    def _reader(self, caller: Caller) -> Reader:
+        return Reader(self.gateway.snapshot, caller, self.gateway.sessions.meter(()))
 
     async def _tell_webhooks(self, kept: Kept, letters: dict[str, bytes]) -> None:
         call, gateway = kept.call, self.gateway
         for letter, caller in letters.items():
-            reader = Reader(
-                gateway.snapshot, msgspec.json.decode(caller, type=Caller), gateway.sessions.meter(())
-            )
+            reader = self._reader(msgspec.json.decode(caller, type=Caller))
             end = (await gateway.following.status(reader, call.id)).state
             assert isinstance(end, Result | ReachError)
             message = self.outbox.post(letter.split("/")[1], call.trace_id, call_ended(call, end))

@@ -71,6 +71,8 @@ class Calls:
                     return None
                 fitted = await self.fitting.fit(call, answer, snapshot, limit)
                 tokens, call.result_ref, call.trims = fitted.tokens, fitted.reference, fitted.losses
+                if call.outcome and fitted.value is not call.outcome.output:
+                    call.shown = Outcome(fitted.value, answer.provider, answer.group)
             finally:
                 remaining = await meter.spend(call.provider_time, tokens + call.chunk_tokens)
             return result_of(call, answer, fitted, remaining)

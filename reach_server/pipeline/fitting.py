@@ -1,5 +1,6 @@
 """Makes an output fit its reader's limit, or one message, and keeps the whole."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ _ROOMY, _FRAME = 500, 150
 
 
 class Fitted(NamedTuple):
+    value: Json
     text: bytes
     tokens: int
     """What it costs the budget."""
@@ -47,8 +49,8 @@ class Fitting:
             words = (
                 f"The output has {len(text)} bytes, which one message cannot hold. Read it by its result_ref."
             )
-            return Fitted(b"", tokens, reference, (Notice(NoticeKind.TRIMMED, (), words),))
-        return Fitted(text, tokens)
+            return Fitted(outcome.output, b"", tokens, reference, (Notice(NoticeKind.TRIMMED, (), words),))
+        return Fitted(outcome.output, text, tokens)
 
     async def _trimmed(
         self, call: Call, outcome: Outcome, text: bytes, snapshot: Snapshot, limit: int
@@ -58,7 +60,7 @@ class Fitting:
         )
         settings = capability.trim if capability else Trim()
         summary = await self._summary(call, outcome.output, snapshot, settings, limit)
-        trimmed = summary or _with_room_for_notices(outcome.output, limit, settings)
+        trimmed = summary or await asyncio.to_thread(_with_room_for_notices, outcome.output, limit, settings)
         reference = await self.payloads.keep(call, outcome, text, paid=False)
         rest = (
             "Read the rest by its result_ref." if reference else "The whole could not be kept: ask for less."
@@ -70,7 +72,12 @@ class Fitting:
         )
         short = dump_json(trimmed.value)
         return Fitted(
-            short, estimate_tokens(short), reference, (lead, *trimmed.briefly), tuple(trimmed.notices)
+            trimmed.value,
+            short,
+            estimate_tokens(short),
+            reference,
+            (lead, *trimmed.briefly),
+            tuple(trimmed.notices),
         )
 
     async def _summary(
@@ -79,14 +86,15 @@ class Fitting:
         """`None` if there is to be none, or it could not be had."""
         if not settings.summary:
             return None
-        read, unread = trim(output, _TOKENS_TO_SUMMARISE, settings)
+        read, unread = await asyncio.to_thread(trim, output, _TOKENS_TO_SUMMARISE, settings)
         values = {"output": dump_json(read).decode(), "max_tokens": limit}
         try:
             summary = await self.inquiries.summary(call, settings.summary, snapshot, values)
         except ReachError:
             return None
         words = f"This is another capability's summary of {'part' if unread else 'all'} of the output."
-        return Trimmed(trim(summary, limit).value, [Notice(NoticeKind.TRIMMED, (), words)])
+        short, cuts = await asyncio.to_thread(_with_room_for_notices, summary, limit, Trim())
+        return Trimmed(short, [Notice(NoticeKind.TRIMMED, (), words), *cuts])
 
 
 def _with_room_for_notices(output: Json, limit: int, settings: Trim) -> Trimmed:

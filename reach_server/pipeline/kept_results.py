@@ -7,7 +7,7 @@ from reach_server.expressions import fields
 from reach_server.expressions.query import Query
 from reach_server.model.budget import estimate_tokens
 from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
-from reach_server.model.values import Fields
+from reach_server.model.values import Fields, parse_json
 from reach_server.pipeline.reader import Reader
 from reach_server.results.paging import Page, Paging, Selection
 from reach_server.results.payloads import Payloads
@@ -31,7 +31,12 @@ class KeptResults:
             await reader.meter.admit_reading()
         key = reference, select.strip(), hidden
         selection = self._recent.get(key) or await self._select(*key)
-        page = await asyncio.to_thread(selection.page, paging)
+        try:
+            page = await asyncio.to_thread(selection.page, paging)
+        except TypeError:
+            raise invalid_arguments(
+                Problem(("select",), "& is only for the argument of a function such as sort_by")
+            ) from None
         if page.next_token and key not in self._recent and len(self._recent) < _AT_HAND:
             self._recent[key] = selection
             asyncio.get_running_loop().call_later(_AT_HAND_FOR, self._recent.pop, key)
@@ -43,11 +48,11 @@ class KeptResults:
         if not (text := await self.payloads.text(reference)):
             raise _not_kept()
         if not select and not hidden:
-            return Selection(text)
+            return Selection(text=text)
 
         def selected() -> Selection:
             query = Query(select or "@")
-            return Selection(value=query.select(fields.replace(Selection(text).value, hidden)))
+            return Selection(query.run(fields.replace(parse_json(text.decode()), hidden)))
 
         try:
             return await asyncio.to_thread(selected)

@@ -1,7 +1,9 @@
 """A session's memory. It is read from the records, so keeping it costs a call nothing."""
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from msgspec import Struct, field
 
@@ -9,7 +11,7 @@ from reach_server.expressions import fields
 from reach_server.model.budget import bytes_in, estimate_tokens
 from reach_server.model.clock import Clock
 from reach_server.model.errors import Problem, ReachError, Reason, invalid_arguments
-from reach_server.model.values import Json, dump_json, parse_json
+from reach_server.model.values import Json, as_text, dump_json, parse_json
 from reach_server.pipeline.reader import Reader
 from reach_server.results.cutting import Cut, size_of
 from reach_server.search.bm25 import Bm25
@@ -65,10 +67,8 @@ class Recall:
 def _ranked(records: list[str], reader: Reader, intent: str) -> list[Memory]:
     """Of two that match equally, the later comes first."""
     memories = _memories([parse_json(record) for record in records], reader)
-    texts = [
-        dump_json([one.notes, one.capability, one.arguments, one.output]).decode()[:_SEARCHED]
-        for one in memories
-    ]
+    parts = ([one.notes, one.capability, one.arguments, one.output] for one in memories)
+    texts = [" ".join(islice(_words(one), _SEARCHED))[:_SEARCHED] for one in parts]
     scores = Bm25(texts).scores(intent) if intent.strip() else dict.fromkeys(range(len(memories)), 0.0)
     return [memories[index] for index in sorted(scores, key=lambda index: (-scores[index], -index))]
 
@@ -88,32 +88,24 @@ def _memories(records: list[Json], reader: Reader) -> list[Memory]:
 
 
 def _memory(record: Json, reader: Reader, notes: list[str]) -> Memory:
-    capability, arguments = (
-        reader.snapshot.capabilities.get(record["capability"]),
-        record.get("received", record["arguments"]),
-    )
+    name, shown = record["capability"], record.get("shown", record)
+    arguments, capability = shown.get("received", record["arguments"]), reader.snapshot.capabilities.get(name)
     if capability and isinstance(arguments, dict):
-        arguments = {name: value for name, value in arguments.items() if name not in capability.bind}
-    output = record["failure"]["message"] if record["failure"] else _output(record, reader)
+        arguments = {key: value for key, value in arguments.items() if key not in capability.bind}
+    rights = reader.snapshot.policy.rights(reader.caller, name)
+    output = fields.replace(shown.get("output"), rights.hidden()) if rights else None
+    output = record["failure"]["message"] if record["failure"] else output
     return Memory(
-        record["call_id"],
-        record["capability"],
-        record["status"],
-        arguments,
-        output,
-        record.get("result_ref", ""),
-        notes,
+        record["call_id"], name, record["status"], arguments, output, record.get("result_ref", ""), notes
     )
 
 
-def _output(record: Json, reader: Reader) -> Json:
-    """A record has the output with nothing hidden, but not the exact arguments that a condition needs."""
-    output, names = record.get("output"), {record["capability"], record.get("degraded", record)["capability"]}
-    rights = [reader.snapshot.policy.rights(reader.caller, name) for name in names]
-    hidden = frozenset(field for one in rights if one for field in one.hidden_by_any())
-    if not all(rights) or (hidden and isinstance(output, dict) and "$truncated" in output):
-        return None
-    return fields.replace(output, hidden)
+def _words(value: Json) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in chain.from_iterable(value.items()) if isinstance(value, dict) else value:
+            yield from _words(item)
+    elif value is not None:
+        yield as_text(value)
 
 
 def _fitted(memories: list[Memory], room: int) -> list[Memory]:

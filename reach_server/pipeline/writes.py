@@ -39,12 +39,14 @@ class Writes:
 
     async def once(self, errand: Errand, caller: Caller, send: Send) -> Outcome | Wait:
         call, errand.write_id = errand.call, str(uuid.uuid4())
+        call.offers_key = not errand.capability.withholds_key
+        if call.key_is_from_model and not call.offers_key:
+            call.key = ""
         if errand.capability.effect is Effect.IDEMPOTENT and not call.key:
             return await send()
         by_key_alone = errand.snapshot.agents[caller.agent_id].require_keys
         _check_key(call.key, required=by_key_alone)
         claim = await self._draft(errand, caller)
-        call.offers_key = not errand.capability.withholds_key
         by_key_alone, call.merged = by_key_alone and not claim.merges, claim.merges
         while isinstance(found := await self.ledger.claim(claim, by_key_alone=by_key_alone), Entry):
             call.repeats = found.claim.call_id
@@ -110,7 +112,7 @@ class Writes:
             lead = f"Nothing was sent this time: call {call_id} made the same write, which may have happened."
             raise _unknown(f"{lead} {_VERIFY}")
         if entry.claim.outcome:
-            await entry.count_for_session(caller.session_id)
+            await entry.count_for_session(caller.task_id)
         return entry.claim.outcome
 
     async def _verify(self, entry: Entry, errand: Errand) -> None:

@@ -1,12 +1,12 @@
 """Replaces a table by one row for each group of its rows."""
 
 from collections.abc import Iterator
-from decimal import Context, Decimal
+from decimal import Context
 from typing import NamedTuple
 
 from reach_server.expressions.template import ABSENT, look_up
 from reach_server.model.limits import MAX_DIGITS
-from reach_server.model.values import Json, Path, dump_json
+from reach_server.model.values import Json, Path, as_text, dump_json, exact_number
 
 _exact = Context(prec=MAX_DIGITS)
 
@@ -30,13 +30,23 @@ def aggregate(value: Json, group_by: tuple[str, ...], summed: tuple[str, ...]) -
         )
         group["$count"] += 1
         for name in summed:
-            if type(number := _field(row, name)) in (int, Decimal):
-                group[f"$sum {name}"] = _exact.add(group[f"$sum {name}"], number)
+            group[f"$sum {name}"] = _plus(group[f"$sum {name}"], _field(row, name))
     largest_first = sorted(groups.values(), key=lambda group: -group["$count"])
     condition = " && ".join(_equals(name, largest_first[0][name]) for name in group_by)
     drill_down = f"For one group's items, select {_quoted(path)}[?{condition}]"
     words = f"{len(rows)} items, as {len(groups)} groups. {drill_down}"
     return Aggregated(_replaced(value, path, largest_first), path, words)
+
+
+def _plus(total: Json, value: Json) -> Json:
+    """Money often comes as text. With anything else in it, a sum would be false, so there is none."""
+    if value is None or total is None:
+        return total
+    try:
+        number = exact_number(as_text(value).strip())
+    except ArithmeticError:
+        return None
+    return _exact.add(total, number) if number.is_finite() else None
 
 
 def _tables(value: Json, path: Path, names: tuple[str, ...]) -> Iterator[tuple[Path, list[Json]]]:

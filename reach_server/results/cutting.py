@@ -1,6 +1,7 @@
 """Cuts a value down to a number of bytes. It keeps its shape, stays JSON, and says what it left out."""
 
 from collections.abc import Iterable
+from itertools import islice
 from random import Random
 from typing import NamedTuple
 
@@ -15,6 +16,13 @@ _ELLIPSIS = "…"
 
 def size_of(value: Json) -> int:
     return len(dump_json(value))
+
+
+def start_of(text: str, room: int) -> str:
+    start = text[: max(room, 0)]
+    while start and (size := size_of(start)) > room:
+        start = start[: min(len(start) - 1, len(start) * room // size)]
+    return start
 
 
 class _Member(NamedTuple):
@@ -68,7 +76,10 @@ class Cut:
 
     def _members(self, room: int, value: dict[str, Json], path: Path) -> dict[str, Json]:
         """Core members take what they need. The rest share equally, and small ones pass their change on."""
-        useful, sizes = max(min(_USEFUL, room // 3), _EMPTY), {name: size_of(value[name]) for name in value}
+        useful, sizes = (
+            max(min(_USEFUL, room // 3), _EMPTY),
+            {name: size_of(value[name]) for name in self._candidates(room, value, path)},
+        )
         chosen = _choose(
             room,
             [
@@ -89,13 +100,18 @@ class Cut:
             self.losses[path] = f"{len(missing)} of {len(value)} fields left out ({names})"
         return {name: kept[name] for name in value if name in kept}
 
+    def _candidates(self, room: int, value: dict[str, Json], path: Path) -> list[str]:
+        """Of a million members, only so many could ever be shown."""
+        cores = (
+            [name for name in islice(value, room, None) if self._is_core(path, name)] if self._core else []
+        )
+        return [*islice(value, room), *cores[:room]]
+
     def _is_core(self, path: Path, name: str) -> bool:
         return bool(self._core) and fields.touches(self._core, (*path, name))
 
     def _text(self, room: int, text: str, path: Path) -> str:
-        start = text[:room]
-        while start and (size := size_of(start + _ELLIPSIS)) > room:
-            start = start[: min(len(start) - 1, len(start) * room // size)]
+        start = start_of(text, room - len(_ELLIPSIS.encode()))
         self.losses[path] = f"the first {len(start)} of {len(text)} characters"
         return start and start + _ELLIPSIS
 

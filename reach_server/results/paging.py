@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from reach_server.model.budget import bytes_in
 from reach_server.model.call import Notice
 from reach_server.model.errors import Problem, invalid_arguments
 from reach_server.model.limits import MAX_MESSAGE_BYTES
 from reach_server.model.values import Json, dump_json, parse_json
+from reach_server.results.cutting import start_of
 from reach_server.results.trimming import trim
 
 _TOKENS_IN_A_MESSAGE = MAX_MESSAGE_BYTES // bytes_in(1)
@@ -39,7 +42,7 @@ class Page(NamedTuple):
 class Selection:
     """Its value and its text are each made only when a page needs them."""
 
-    def __init__(self, text: bytes | None = None, value: Json = None) -> None:
+    def __init__(self, value: Json = None, *, text: bytes | None = None) -> None:
         if text is None:
             self.value = value
         else:
@@ -60,11 +63,13 @@ class Selection:
         )
 
     def page(self, paging: Paging) -> Page:
-        is_array = self.text.startswith(b"[")
+        is_array = isinstance(self.value, list) if "value" in vars(self) else self.text.startswith(b"[")
         if paging.max_tokens:
             tokens = min(paging.max_tokens, _TOKENS_IN_A_MESSAGE)
             if is_array:
                 return self._items(paging, tokens)
+            if isinstance(self.value, str):
+                return self._characters(paging.start, tokens)
             trimmed = trim(self.value, tokens)
             return Page(dump_json(trimmed.value), notices=trimmed.briefly)
         if is_array and not paging.as_fragments and not self._has_a_huge_item:
@@ -83,12 +88,21 @@ class Selection:
         # An item that does not fit alone is trimmed, or no page could get past it.
         end = max(end, start + 1)
         trimmed = trim(rows[start:end], tokens)
+        notices = [replace(one, path=(start, *one.path[1:])) if one.path else one for one in trimmed.briefly]
         return Page(
             dump_json(trimmed.value),
             str(end) if end < len(rows) else "",
             total_items=len(rows),
-            notices=trimmed.briefly,
+            notices=notices,
         )
+
+    def _characters(self, start: int, tokens: int) -> Page:
+        piece = (
+            start_of(self.value[start : start + bytes_in(tokens)], bytes_in(tokens))
+            or self.value[start : start + 1]
+        )
+        end = start + len(piece)
+        return Page(dump_json(piece), str(end) if end < len(self.value) else "")
 
     def _fragment(self, start: int) -> Page:
         text = self.text[start : start + MAX_MESSAGE_BYTES].decode(errors="ignore").encode()

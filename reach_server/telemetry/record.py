@@ -61,11 +61,12 @@ def _names_a_secret(json_text: str) -> bool:
     )
 
 
-def masked(value: Json, mask: Fields) -> Json:
+def masked(value: Json, mask: Fields, *, capped: bool = True) -> Json:
     """As a record would hold it."""
     masker = _Masker()
     value = masker.mask(value, mask)
-    return _capped(Redactor(masker.found).data(value))
+    value = Redactor(masker.found).data(value)
+    return _capped(value) if capped else value
 
 
 def record_of(call: Call, now: float) -> bytes:
@@ -80,6 +81,7 @@ def record_of(call: Call, now: float) -> bytes:
     redactor = Redactor(masker.found)
     notices = [*call.repairs, *(call.outcome.notices if call.outcome else ()), *call.trims]
     circumstances = {
+        "shown": _as_shown(call) if call.shown or any(one is not None for one in evidence) else None,
         "parent_id": call.parent_id,
         "purpose": call.purpose,
         "repeats": call.repeats,
@@ -108,6 +110,14 @@ def record_of(call: Call, now: float) -> bytes:
             "notices": [_notice(notice, in_arguments, in_output) for notice in notices],
         }
     )
+
+
+def _as_shown(call: Call) -> Json:
+    """Masked apart from the rest, or what is redacted here would tell of a hidden field."""
+    given = masked(
+        {"args": call.received, "output": call.shown and call.shown.output}, call.mask, capped=False
+    )
+    return {"received": _capped(given.get("args")), "output": _capped(given.get("output"))}
 
 
 def _notice(notice: Notice, in_arguments: Fields, in_output: Fields) -> dict[str, str]:

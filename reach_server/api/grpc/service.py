@@ -75,6 +75,7 @@ class ReachService:
             deadline=_deadline(context, now),
             key=request.idempotency_key,
         )
+        call.key_is_from_model = request.key_is_from_model
         call.webhook, call.max_result_tokens = request.webhook, _limit(request)
         try:
             result = await self._gateway.invoke(
