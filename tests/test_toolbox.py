@@ -359,3 +359,12 @@ def test_a_large_catalogue_is_searched_described_and_called(serve_all, api, mode
     arguments = {"cents": Decimal("1.00000000000000000001"), "idempotency_key": "k"}
     model.call("reach_call_tool", {"name": name, "arguments": arguments})
     assert (api.last.target, api.last.json) == ("/refunds", {"cents": arguments["cents"]})
+
+
+@pytest.mark.parametrize("spelling", ["idempotencyKey", "reach_idempotency_key", "Idempotency-Key"])
+@pytest.mark.parametrize(("withheld", "sent"), [(True, 1), (False, 2)])
+def test_any_spelling_of_the_key_is_the_key(serve, api, model_of, spelling, withheld, sent):
+    model = model_of(serve(effect="write", withhold_key=withheld))
+    answers = [model.call("do", {"cents": 5, spelling: key}) for key in "abb"]
+    assert [one.get("replayed", False) for one in answers] == [False, withheld, True]
+    assert [seen.json for seen in api.seen] == [{"cents": 5}] * sent

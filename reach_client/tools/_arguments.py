@@ -15,6 +15,7 @@ _KEY_SCHEMA = {
     "description": "Optional. A name for this one action: the same key again gets the earlier outcome. "
     "Give a new key only to repeat a finished action on purpose.",
 }
+_KEY_SPELLING = re.compile("(reach)*idempotencykey")
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw] | str).decode
 
 
@@ -35,30 +36,49 @@ def as_text(arguments: wire.Arguments) -> str:
         raise invalid_arguments(str(error)) from None
 
 
-def split_key(text: str, name: str) -> tuple[str, str]:
-    """The other arguments, with their numbers as they were written, and the key."""
+def split_key(text: str, name: str, declared: frozenset[str]) -> tuple[str, str]:
+    """The other arguments, with their numbers as they were written, and the key.
+
+    Every undeclared spelling of the key is taken out. The one that was offered, `name`, wins.
+    """
     try:
         fields = _fields(text)
     except (msgspec.DecodeError, RecursionError):
         return text, ""  # The gateway explains what is wrong.
     if isinstance(fields, str):  # Models sometimes encode the object twice.
-        return split_key(fields, name)
-    if name not in fields:
+        return split_key(fields, name, declared)
+    # A misspelling of a declared argument is the gateway's to repair, unless the argument is there too.
+    repairable = {_bare(one) for one in declared if one not in fields}
+    spellings = [
+        one
+        for one in fields
+        if one not in declared and _KEY_SPELLING.fullmatch(_bare(one)) and _bare(one) not in repairable
+    ]
+    if not spellings:
         return text, ""
+    keys = {one: _as_key(one, fields.pop(one)) for one in spellings}
+    return wire.dump(fields).decode(), keys.get(name) or next(filter(None, keys.values()), "")
+
+
+def _as_key(name: str, value: msgspec.Raw) -> str:
     try:
-        key = msgspec.json.decode(fields.pop(name), type=str | int | None)
+        key = msgspec.json.decode(value, type=str | int | None)
     except msgspec.DecodeError:
         raise invalid_arguments(f"`{name}` must be a string.") from None
-    return wire.dump(fields).decode(), "" if key is None else str(key)
+    return "" if key is None else str(key)
+
+
+def declared_names(schema: dict[str, Any]) -> frozenset[str]:
+    return frozenset(
+        name
+        for part in _parts(schema, schema, set())
+        for name in (*part.get("properties", ()), *part.get("required", ()))
+    )
 
 
 def key_name(schema: dict[str, Any]) -> str:
     """`idempotency_key`, unless the capability has an argument of its own that is spelt like it."""
-    declared = {
-        _bare(name)
-        for part in _parts(schema, schema, set())
-        for name in (*part.get("properties", ()), *part.get("required", ()))
-    }
+    declared = set(map(_bare, declared_names(schema)))
     name = "idempotency_key"
     while _bare(name) in declared:
         name = f"reach_{name}"

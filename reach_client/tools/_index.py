@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from reach_client._types import Capability, Catalogue
-from reach_client.tools._arguments import key_name, resolve, with_key
+from reach_client.tools._arguments import declared_names, key_name, resolve, with_key
 from reach_client.tools._names import alias
 
 
@@ -29,6 +29,10 @@ class Entry:
     def key_argument(self) -> str:
         """Where a model would put an idempotency key, offered or not. Empty for a read."""
         return "" if self.capability.effect == "read" else key_name(self._schema)
+
+    @cached_property
+    def declared_arguments(self) -> frozenset[str]:
+        return declared_names(self._schema)
 
     @cached_property
     def tool(self) -> Tool:

@@ -92,7 +92,9 @@ class Toolbox:
     async def _invoke(self, entry: Entry, text: str, on_event: OnEvent) -> dict[str, Any]:
         capability = entry.capability
         # A withheld key is taken out too: left among the arguments, it would make a repeat look new.
-        text, key = split_key(text, entry.key_argument) if entry.key_argument else (text, "")
+        key = ""
+        if entry.key_argument:
+            text, key = split_key(text, entry.key_argument, entry.declared_arguments)
         run = Run(
             self._session, capability.max_result_tokens or self._max_result_tokens, self._patience, on_event
         )
