@@ -368,3 +368,12 @@ def test_any_spelling_of_the_key_is_the_key(serve, api, model_of, spelling, with
     answers = [model.call("do", {"cents": 5, spelling: key}) for key in "abb"]
     assert [one.get("replayed", False) for one in answers] == [False, withheld, True]
     assert [seen.json for seen in api.seen] == [{"cents": 5}] * sent
+
+
+def test_checking_a_plain_write_proves_nothing(serve, api, model_of):
+    api.answer(reset)
+    model = model_of(serve(effect="write"))
+    said = model.call("reach_check_call", {"call_id": model.call("do")["error"]["call_id"]})
+    assert "proves nothing" in said["next"]
+    assert "very same call" in said["next"]
+    assert (model.call("do")["error"]["reason"], len(api.seen)) == ("OUTCOME_UNKNOWN", 1)

@@ -24,6 +24,11 @@ OnEvent = Callable[[Event], Awaitable[None]] | None
 _MAY_BE_OUR_DEADLINE = "", "TIMEOUT", "OUTCOME_UNKNOWN"
 _HELD = "awaiting_person", "deferred"
 _DEADLINE_SLACK = 0.25  # The gateway can act on a deadline a little before this clock reaches it.
+_NO_RECORD = (
+    "This proves nothing about whether a write ran: only calls that were left running can be checked. "
+    "The safe way to ask is to repeat the very same call, with the same idempotency key, "
+    "or with none if it had none."
+)
 _cancellations: set[asyncio.Task[None]] = set()
 
 
@@ -48,7 +53,12 @@ class Run:
 
     async def check(self, call_id: str) -> dict[str, Any]:
         call = self._session.follow(call_id, max_result_tokens=self._limit)
-        status = await call.status()
+        try:
+            status = await call.status()
+        except ReachError as error:
+            if error.reason != "UNKNOWN_CALL":
+                raise
+            return results.of_error(error) | {"next": _NO_RECORD}
         if status.state not in _HELD:
             # Its past events come too: the chunks of a stream that was held, and states that are over.
             with suppress(ReachError):
@@ -92,7 +102,7 @@ class Run:
                 call._close_stream()
         if call._result:
             # Not `call.result()`, which warns the program of a replay: here it is the model that is told.
-            replayed = call._result.replayed or bool(call._notices)
+            replayed = call._result.replayed or _repeats_an_earlier_call(call)
             notices = (*call._result.notices, *call._notices)
             result = replace(call._result, replayed=replayed, notices=notices)
             return results.of_result(await self._session._whole(result))
@@ -131,9 +141,14 @@ class Run:
         return results.of_error(error)
 
 
+def _repeats_an_earlier_call(call: AsyncCall) -> bool:
+    """The gateway accepts a call with notices only if it replays another, or was merged into it."""
+    return bool(call._notices)
+
+
 async def _cancel(call: AsyncCall) -> None:
-    # One with notices repeats an earlier call, or was merged into it: that is not this caller's to stop.
-    if call._durable and not call._notices:
+    # An earlier call is not this caller's to stop.
+    if call._durable and not _repeats_an_earlier_call(call):
         with suppress(ReachError, RuntimeError):  # The session may have ended meanwhile.
             await call.cancel()
 
