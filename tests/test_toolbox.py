@@ -158,6 +158,7 @@ def test_a_gateway_that_is_gone_is_a_result(serve, model_of):
     gateway.stop()
     error = model.call("do")["error"]
     assert (error["reason"], error["advice"]) == ("NO_ANSWER", "verify")
+    assert error["message"] == "The gateway could not be reached, or did not answer in time."
 
 
 def test_a_degraded_answer_says_so(serve, api, model_of):
@@ -377,3 +378,8 @@ def test_checking_a_plain_write_proves_nothing(serve, api, model_of):
     assert "proves nothing" in said["next"]
     assert "very same call" in said["next"]
     assert (model.call("do")["error"]["reason"], len(api.seen)) == ("OUTCOME_UNKNOWN", 1)
+
+
+def test_huge_arguments_are_not_sent(serve, api, model_of):
+    error = model_of(serve(effect="write")).call("do", {"text": "长" * 2_000_000})["error"]
+    assert (error["reason"], error["advice"], api.seen) == ("TOO_LARGE", "fix_arguments", [])

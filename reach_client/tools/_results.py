@@ -13,6 +13,9 @@ from reach_client.tools._own import CANCEL, CHECK, READ_RESULT
 
 _BYTES_PER_TOKEN = 3  # the gateway's own estimate
 
+# In place of gRPC's own text, which names addresses and means nothing to a model.
+_NO_ANSWER = "The gateway could not be reached, or did not answer in time."
+
 _NEXT = {
     "retry": "It is safe to make the same call again.",
     "fix_arguments": "Correct the arguments, and call again.",
@@ -83,7 +86,7 @@ def of_error(error: ReachError) -> dict[str, Any]:
     advice = "verify" if error.reason == "OUTCOME_UNKNOWN" else error.advice
     described = present(
         reason=error.reason or "NO_ANSWER",
-        message=str(error),
+        message=str(error) if error.reason else _NO_ANSWER,
         problems=[present(path=path, message=message) for path, message in error.problems],
         advice=advice,
         retry_after_seconds=error.retry_after,

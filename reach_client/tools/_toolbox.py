@@ -8,7 +8,7 @@ from reach_client._async_session import AsyncSession
 from reach_client._errors import ReachError, error_of
 from reach_client.tools import _own as own
 from reach_client.tools import _results as results
-from reach_client.tools._arguments import as_text, split_key
+from reach_client.tools._arguments import as_text, refuse_if_too_large, split_key
 from reach_client.tools._index import Entry, Index, Tool, index_of
 from reach_client.tools._names import alias
 from reach_client.tools._results import ToolResult
@@ -66,6 +66,7 @@ class Toolbox:
             return results.answer(results.of_error(error))
 
     async def _dispatch(self, name: str, text: str, on_event: OnEvent) -> dict[str, Any]:
+        refuse_if_too_large(text)
         match request := own.parse_request(name, text):
             case own.ReadResult():
                 return await self._read_result(request)
