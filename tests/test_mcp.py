@@ -357,3 +357,12 @@ with reach_server.EmbeddedGateway(sys.argv[1]) as gateway:
     command = [sys.executable, "-c", program, file, tool_call("order__tag")]
     ran = subprocess.run(command, env=os.environ | {"OTHER_KEY": OTHER_KEY}, capture_output=True, text=True)
     assert (ran.stdout, ran.stderr, len(api.seen)) == ("401 False\n200 True\n", "", 1)
+
+
+def test_an_hourly_budget_says_when_it_renews(new_door, api, clock):
+    clock.advance(3601 - clock() % 3600)
+    door = new_door({"budget": {"calls": 1}})
+    hourly = [door.call("order__get") for _ in range(2)][-1]
+    scoped = [door.call("order__get", Reach_Budget_Scope="a") for _ in range(2)][-1]
+    assert f"renews at {time.gmtime(clock() + 3600).tm_hour:02}:00 UTC" in hourly["next"]
+    assert ("renews" in scoped["next"], len(api.seen)) == (False, 2)

@@ -383,3 +383,19 @@ def test_checking_a_plain_write_proves_nothing(serve, api, model_of):
 def test_huge_arguments_are_not_sent(serve, api, model_of):
     error = model_of(serve(effect="write")).call("do", {"text": "长" * 2_000_000})["error"]
     assert (error["reason"], error["advice"], api.seen) == ("TOO_LARGE", "fix_arguments", [])
+
+
+def test_a_replayed_failure_does_not_forbid_the_new_key_that_it_offers(serve, api, model_of):
+    api.answer(ACK, RUNNING)
+    model = model_of(serve(mode="task", effect="write", node=TASK), patience=0.5)
+    model.call("reach_cancel_call", {"call_id": model.call("do")["call_id"]})
+    said = model.call("do")
+    assert "new idempotency key" in said["error"]["message"]
+    assert "new idempotency key" in said["next"]
+    assert methods(api).count("POST") == 1
+
+
+def test_a_key_that_is_both_required_and_withheld_is_a_stop(serve, api, model_of):
+    model = model_of(serve(effect="write", withhold_key=True, agent={"require_keys": True}))
+    said = model.call("do", {"idempotency_key": "k"})
+    assert (said["error"]["advice"], api.seen) == ("stop", [])

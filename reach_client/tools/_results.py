@@ -24,6 +24,11 @@ _NEXT = {
     "or tell the user that the outcome is unknown.",
     "stop": "Do not repeat this call. Tell the user why it failed.",
 }
+_OFFER_OF_A_NEW_KEY = "pass a new idempotency key."  # how the gateway ends a replayed failure
+_AFTER_A_REPLAYED_FAILURE = (
+    "This is how the earlier call ended. If the action is still wanted, "
+    "call again with a new idempotency key. Otherwise tell the user."
+)
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,13 @@ def of_error(error: ReachError) -> dict[str, Any]:
         retry_after_seconds=error.retry_after,
         call_id=error.call_id,
     )
-    return {"error": described, "next": _NEXT.get(advice, _NEXT["stop"])}
+    return {"error": described, "next": _next_step(advice, str(error))}
+
+
+def _next_step(advice: str, message: str) -> str:
+    if advice != "verify" and message.endswith(_OFFER_OF_A_NEW_KEY):
+        return _AFTER_A_REPLAYED_FAILURE
+    return _NEXT.get(advice, _NEXT["stop"])
 
 
 def of_status(call_id: str, status: CallStatus) -> dict[str, Any]:

@@ -136,9 +136,19 @@ class Run:
                 return {"chunks": [], "incomplete": words}
             reason = "OUTCOME_UNKNOWN" if capability.effect == "write" else "TIMEOUT"
             error = error_of(reason, words, advice="retry", call_id=error.call_id)
+        elif capability.withholds_key and _asks_for_a_key(error):
+            words = (
+                "Nothing was sent. This agent must give an idempotency key with every write, and this "
+                "tool takes none from a model. Only the gateway's operator can change that."
+            )
+            error = error_of(error.reason, words, advice="stop", call_id=error.call_id)
         elif not error.reason and capability.effect != "write":
             error.advice = "retry"
         return results.of_error(error)
+
+
+def _asks_for_a_key(error: ReachError) -> bool:
+    return ("idempotency_key", "this agent must give one with every write") in error.problems
 
 
 def _repeats_an_earlier_call(call: AsyncCall) -> bool:

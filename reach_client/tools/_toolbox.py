@@ -31,11 +31,13 @@ class Toolbox:
         search_over: int = 40,
         max_result_tokens: int = 2000,
         patience: float = 50.0,
+        budget_renews_at: str = "",
     ) -> None:
         self._session = session
         self._search_over = search_over
         self._max_result_tokens = max_result_tokens
         self._patience = patience
+        self._budget_renews_at = budget_renews_at
         self._index = index_of(session._catalogue)
         self._limits: dict[str, int] = {}
         """Of the calls that were left running, where the capability has its own."""
@@ -61,9 +63,14 @@ class Toolbox:
     async def call(self, name: str, arguments: wire.Arguments, on_event: OnEvent = None) -> ToolResult:
         """`name` is a tool's or a capability's. A failure is a result too, written for the model."""
         try:
-            return results.answer(await self._dispatch(name, as_text(arguments), on_event))
+            fields = await self._dispatch(name, as_text(arguments), on_event)
         except ReachError as error:
-            return results.answer(results.of_error(error))
+            fields = results.of_error(error)
+        if self._budget_renews_at and fields.get("error", {}).get("reason") == "BUDGET_EXHAUSTED":
+            fields["next"] = (
+                f"The budget renews at {self._budget_renews_at}. Do not call before then. Tell the user."
+            )
+        return results.answer(fields)
 
     async def _dispatch(self, name: str, text: str, on_event: OnEvent) -> dict[str, Any]:
         refuse_if_too_large(text)

@@ -34,14 +34,17 @@ class Toolboxes:
 
     async def of(self, caller: Caller) -> Toolbox:
         """Raises the client's `ReachError` if the handshake is refused."""
+        renews_at = ""
         if not caller.scope:
-            caller = caller._replace(scope=time.strftime("hour-%Y-%m-%dT%H", time.gmtime(self._clock())))
+            now = self._clock()
+            caller = caller._replace(scope=time.strftime("hour-%Y-%m-%dT%H", time.gmtime(now)))
+            renews_at = time.strftime("%H:00 UTC", time.gmtime(now + 3600))
         if caller not in self._kept:
-            self._kept[caller] = asyncio.create_task(self._open(caller))
+            self._kept[caller] = asyncio.create_task(self._open(caller, renews_at))
         self._kept.move_to_end(caller)
         return await asyncio.shield(self._kept[caller])
 
-    async def _open(self, caller: Caller) -> Toolbox:
+    async def _open(self, caller: Caller, budget_renews_at: str) -> Toolbox:
         session = _LastingSession(
             self._channel,
             key=caller.key,
@@ -57,7 +60,7 @@ class Toolboxes:
         while len(self._kept) > MAX_SESSIONS:
             # Not ended, since a call may still use it. It expires, and its budget is its scope's.
             self._kept.popitem(last=False)
-        return Toolbox(session)
+        return Toolbox(session, budget_renews_at=budget_renews_at)
 
 
 class _LastingSession(AsyncSession):
