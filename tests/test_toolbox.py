@@ -399,3 +399,14 @@ def test_a_key_that_is_both_required_and_withheld_is_a_stop(serve, api, model_of
     model = model_of(serve(effect="write", withhold_key=True, agent={"require_keys": True}))
     said = model.call("do", {"idempotency_key": "k"})
     assert (said["error"]["advice"], api.seen) == ("stop", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("do", {"ids": ["x"] * 3000}), ("reach_check_call", {"长" * 50_000: 1})]
+)
+def test_an_error_keeps_to_the_limit(serve, api, model_of, name, arguments):
+    schema = {"type": "object", "properties": {"ids": {"type": "array", "items": {"type": "integer"}}}}
+    toolbox = model_of(serve(input_schema=schema), max_result_tokens=500).toolbox
+    text = run(toolbox.call(name, arguments)).text
+    assert len(text.encode()) <= 1500
+    assert (json.loads(text)["error"]["reason"], api.seen) == ("INVALID_ARGUMENTS", [])

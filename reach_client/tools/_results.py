@@ -11,7 +11,7 @@ from reach_client._errors import ReachError
 from reach_client._types import CallStatus, Notice, Page, Result
 from reach_client.tools._own import CANCEL, CHECK, READ_RESULT
 
-_BYTES_PER_TOKEN = 3  # the gateway's own estimate
+BYTES_PER_TOKEN = 3  # the gateway's own estimate
 
 # In place of gRPC's own text, which names addresses and means nothing to a model.
 _NO_ANSWER = "The gateway could not be reached, or did not answer in time."
@@ -42,7 +42,7 @@ class Chunks:
     """The beginning of a stream, up to a limit, and a count of the rest."""
 
     def __init__(self, max_tokens: int) -> None:
-        self._room = max_tokens * _BYTES_PER_TOKEN - len("[]")
+        self._room = max_tokens * BYTES_PER_TOKEN - len("[]")
         self._kept: list[Raw] = []
         self._count = 0
         self._cut = ""

@@ -9,6 +9,7 @@ from reach_client._errors import ReachError, error_of
 from reach_client.tools import _own as own
 from reach_client.tools import _results as results
 from reach_client.tools._arguments import as_text, refuse_if_too_large, split_key
+from reach_client.tools._error_size import fitted
 from reach_client.tools._index import Entry, Index, Tool, index_of
 from reach_client.tools._names import alias
 from reach_client.tools._results import ToolResult
@@ -70,6 +71,8 @@ class Toolbox:
             fields["next"] = (
                 f"The budget renews at {self._budget_renews_at}. Do not call before then. Tell the user."
             )
+        if "error" in fields:
+            fields["error"] = fitted(fields["error"], self._max_result_tokens)
         return results.answer(fields)
 
     async def _dispatch(self, name: str, text: str, on_event: OnEvent) -> dict[str, Any]:
