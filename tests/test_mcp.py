@@ -366,3 +366,14 @@ def test_an_hourly_budget_says_when_it_renews(new_door, api, clock):
     scoped = [door.call("order__get", Reach_Budget_Scope="a") for _ in range(2)][-1]
     assert f"renews at {time.gmtime(clock() + 3600).tm_hour:02}:00 UTC" in hourly["next"]
     assert ("renews" in scoped["next"], len(api.seen)) == (False, 2)
+
+
+def test_one_agents_scopes_do_not_crowd_out_another_agent(new_door, monkeypatch):
+    monkeypatch.setattr(toolboxes, "MAX_SESSIONS", 3)
+    door = new_door()
+    door.call("order__get", key=OTHER_KEY, Reach_Budget_Scope="kept")
+    for scope in "abcd":
+        door.call("order__get", Reach_Budget_Scope=scope)
+    assert "output" in door.call("order__get", key=OTHER_KEY, Reach_Budget_Scope="kept")
+    first, *_, last = door.gateway.records(6)
+    assert first["session_id"] == last["session_id"]

@@ -410,3 +410,11 @@ def test_an_error_keeps_to_the_limit(serve, api, model_of, name, arguments):
     text = run(toolbox.call(name, arguments)).text
     assert len(text.encode()) <= 1500
     assert (json.loads(text)["error"]["reason"], api.seen) == ("INVALID_ARGUMENTS", [])
+
+
+def test_only_the_latest_calls_limits_are_kept(serve, model_of, monkeypatch):
+    monkeypatch.setattr("reach_client.tools._toolbox._MAX_LIMITS_KEPT", 2)
+    model = model_of(serve(effect="write", approval="always", max_result_tokens=300))
+    held = [model.call("do", {"n": n})["call_id"] for n in range(3)]
+    assert list(model.toolbox._limits) == held[1:]
+    assert model.call("reach_check_call", {"call_id": held[0]})["state"] == "awaiting_person"

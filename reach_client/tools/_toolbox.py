@@ -19,6 +19,7 @@ __all__ = ["Tool", "ToolResult", "Toolbox"]
 
 _SEARCH_COUNT = 8
 _SUMMARY_LENGTH = 240
+_MAX_LIMITS_KEPT = 256  # An older call is checked with the toolbox's own limit.
 _KEY_IGNORED = {"kind": "repaired", "message": "This tool takes no idempotency key, so yours was not used."}
 
 
@@ -114,6 +115,8 @@ class Toolbox:
             fields["notices"] = [*fields.get("notices", ()), _KEY_IGNORED]
         if "call_id" in fields and capability.max_result_tokens:
             self._limits[fields["call_id"]] = capability.max_result_tokens
+            if len(self._limits) > _MAX_LIMITS_KEPT:
+                del self._limits[next(iter(self._limits))]
         return fields
 
     async def _read_result(self, request: own.ReadResult) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from typing import NamedTuple
 
 import grpc
@@ -59,8 +59,13 @@ class Toolboxes:
             raise
         while len(self._kept) > MAX_SESSIONS:
             # Not ended, since a call may still use it. It expires, and its budget is its scope's.
-            self._kept.popitem(last=False)
+            del self._kept[self._next_to_evict()]
         return Toolbox(session, budget_renews_at=budget_renews_at)
+
+    def _next_to_evict(self) -> Caller:
+        """The stalest of the agent that holds the most, so that no agent crowds out the others."""
+        held = Counter(caller.key for caller in self._kept)
+        return max(self._kept, key=lambda caller: held[caller.key])
 
 
 class _LastingSession(AsyncSession):
