@@ -290,3 +290,11 @@ def test_the_example_loop_runs_on_the_openai_sdk(serve, api, new_provider):
     assert answers["c1"]["error"]["problems"][0]["path"] == "cents"
     assert (answers["c3"]["output"], answers["c3"]["replayed"]) == (answers["c2"]["output"], True)
     assert [seen.json for seen in api.seen] == [{"cents": 500}]
+
+
+@pytest.mark.parametrize("vendor", ["anthropic", "gemini"])
+def test_an_error_names_an_argument_as_it_was_offered(serve, api, vendor):
+    tools = Tools(serve(input_schema=fields(**{"filter[id]": WHOLE})).default, vendor)
+    (offered,) = schema_of(tools, vendor)["properties"]
+    answer = json.dumps(tools.execute(call_of(vendor, {offered: "many"})))
+    assert (offered in answer, "filter[id]" in answer, api.seen) == (True, False, [])

@@ -8,6 +8,7 @@ import anyio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jsonschema import Draft202012Validator
 
 from reach_client import AsyncSession
 from reach_client.tools._names import alias
@@ -418,3 +419,13 @@ def test_only_the_latest_calls_limits_are_kept(serve, model_of, monkeypatch):
     held = [model.call("do", {"n": n})["call_id"] for n in range(3)]
     assert list(model.toolbox._limits) == held[1:]
     assert model.call("reach_check_call", {"call_id": held[0]})["state"] == "awaiting_person"
+
+
+def test_a_branch_by_reference_accepts_the_offered_key(serve, api, model_of):
+    card = {"properties": {"card": {"type": "string"}}, "additionalProperties": False}
+    schema = {"type": "object", "oneOf": [{"$ref": "#/$defs/card"}], "$defs": {"card": card}}
+    model = model_of(serve(effect="write", input_schema=schema))
+    listed = Draft202012Validator(model.tools()["do"].input_schema)
+    arguments = {"card": "c", "idempotency_key": "k"}
+    assert (listed.is_valid(arguments), listed.is_valid({"other": 1})) == (True, False)
+    assert ("output" in model.call("do", arguments), api.last.json) == (True, {"card": "c"})

@@ -52,6 +52,7 @@ class AsyncTools:
 
     async def _result_of(self, call: ToolCall) -> ToolResult:
         arguments = call.arguments
+        real: dict[str, str] = {}
         if isinstance(arguments, Mapping):
             try:
                 tool = await self._toolbox.tool(call.name)
@@ -59,7 +60,8 @@ class AsyncTools:
                 return answer(of_error(error))
             real = real_names(tool.input_schema, self._vendor.dialect)
             arguments = {real.get(name, name): value for name, value in arguments.items()}
-        return await self._toolbox.call(call.name, arguments)
+        offered = {name: safe for safe, name in real.items()}
+        return await self._toolbox.call(call.name, arguments, offered_names=offered)
 
 
 class Tools:

@@ -95,8 +95,21 @@ def key_name(schema: dict[str, Any]) -> str:
 
 def with_key(schema: dict[str, Any], name: str) -> dict[str, Any]:
     """In each branch too, since one that forbids other properties would refuse it."""
+    keyed: dict[str, Any] = _with_key(schema, name, schema, set())
+    return keyed
+
+
+def _with_key(schema: Any, name: str, root: dict[str, Any], followed: set[str]) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    reference = schema.get("$ref", "")
+    if reference not in followed and isinstance(target := resolve(root, reference), dict):
+        # A copy, as a nested object may share the definition. Only once, or copies could multiply.
+        followed.add(reference)
+        rest = {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
+        schema = rest | {"allOf": [*rest.get("allOf", ()), target]}
     branches = {
-        keyword: [with_key(one, name) if isinstance(one, dict) else one for one in schema[keyword]]
+        keyword: [_with_key(one, name, root, followed) for one in schema[keyword]]
         for keyword in ("allOf", "anyOf", "oneOf")
         if keyword in schema
     }

@@ -1,6 +1,7 @@
 """What a model reads: one JSON object for each outcome, with the gateway's numbers untouched."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -123,3 +124,17 @@ def of_status(call_id: str, status: CallStatus) -> dict[str, Any]:
 
 def of_notices(notices: Iterable[Notice]) -> list[dict[str, Any]]:
     return [present(kind=notice.kind, path=notice.path, message=notice.message) for notice in notices]
+
+
+def with_offered_names(error: dict[str, Any], offered: Mapping[str, str]) -> dict[str, Any]:
+    """`offered` has the name that the model knows, for each argument that a vendor could not name."""
+    if not offered or "problems" not in error:
+        return error
+    names = "|".join(map(re.escape, sorted(filter(None, offered), key=len, reverse=True)))
+    pattern = re.compile(rf"(?<![\w.])(?:{names or '(?!)'})(?!\w)")
+
+    def renamed(text: str) -> str:
+        return pattern.sub(lambda found: offered[found[0]], text)
+
+    problems = [{field: renamed(text) for field, text in one.items()} for one in error["problems"]]
+    return error | {"message": renamed(error["message"]), "problems": problems}

@@ -1,5 +1,6 @@
 """A session's capabilities as tools for a model, whichever vendor or protocol carries them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -62,7 +63,14 @@ class Toolbox:
         """One tool, listed or not. Raises `ReachError` if there is none."""
         return own.TOOLS.get(name) or (await self._find(name)).tool
 
-    async def call(self, name: str, arguments: wire.Arguments, on_event: OnEvent = None) -> ToolResult:
+    async def call(
+        self,
+        name: str,
+        arguments: wire.Arguments,
+        on_event: OnEvent = None,
+        *,
+        offered_names: Mapping[str, str] | None = None,
+    ) -> ToolResult:
         """`name` is a tool's or a capability's. A failure is a result too, written for the model."""
         try:
             fields = await self._dispatch(name, as_text(arguments), on_event)
@@ -73,7 +81,8 @@ class Toolbox:
                 f"The budget renews at {self._budget_renews_at}. Do not call before then. Tell the user."
             )
         if "error" in fields:
-            fields["error"] = fitted(fields["error"], self._max_result_tokens)
+            described = results.with_offered_names(fields["error"], offered_names or {})
+            fields["error"] = fitted(described, self._max_result_tokens)
         return results.answer(fields)
 
     async def _dispatch(self, name: str, text: str, on_event: OnEvent) -> dict[str, Any]:
