@@ -72,6 +72,7 @@ class Run:
             capability.name,
             arguments,
             idempotency_key=key,
+            key_is_from_model=True,
             timeout=self._patience if capability.mode == "stream" else None,
             max_result_tokens=self._limit,
         )
