@@ -1,5 +1,6 @@
 """Three ways from a caller to the fleet. Each gives a function that makes a call and says if it succeeded."""
 
+import asyncio
 import csv
 import json
 import secrets
@@ -80,7 +81,8 @@ async def reach(ports: list[int], folder: Path, seed: int) -> AsyncIterator[Road
             return False
 
     async with AsyncExitStack() as stack:
-        stack.enter_context(running(port, program("reach"), "serve", "--config", file, quiet=True, KEY=key))
+        gateway = running(port, program("reach"), "serve", "--config", file, quiet=True, KEY=key)
+        await asyncio.to_thread(stack.enter_context, gateway)  # The other seeds share this event loop.
         opening = (AsyncSession(f"127.0.0.1:{port}", key=key, user_id=f"u-{n}") for n in range(CALLERS))
         sessions = [await stack.enter_async_context(session) for session in opening]
         yield (road := Road(send))
